@@ -1,0 +1,56 @@
+"""Output files: checked before the work starts, and written whole or not at all."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from mfu_audit.errors import AuditError
+
+STDOUT = "-"
+
+
+def check_outputs(targets: Iterable[str | None]) -> bool:
+    """Refuse targets that cannot be written. Returns whether one of them is standard output."""
+    named = [target for target in targets if target is not None]
+    for target in named:
+        if named.count(target) > 1:
+            raise AuditError(f"{target}: given for two outputs")
+        if target == STDOUT:
+            continue
+        if Path(target).is_dir():
+            raise AuditError(f"{target}: is a folder; give a file name")
+        if not Path(target).parent.is_dir():
+            raise AuditError(f"{target}: its folder does not exist")
+    return STDOUT in named
+
+
+@contextmanager
+def open_output(target: str) -> Iterator[BinaryIO]:
+    if target == STDOUT:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    path = Path(target)
+    try:
+        if path.exists() and not path.is_file():  # /dev/null or a pipe must not be replaced
+            with path.open("wb") as stream:
+                yield stream
+            return
+        path = path.resolve()
+        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        try:
+            with partial.open("wb") as stream:
+                yield stream
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise AuditError(f"{target}: cannot write: {error.strerror}") from error
+
+
+def write_output(target: str, text: str) -> None:
+    with open_output(target) as stream:
+        stream.write(text.encode())

@@ -1,0 +1,1 @@
+"""Terminal, JSON, Markdown, HTML and figures. Draws, never computes."""
