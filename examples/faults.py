@@ -1,0 +1,52 @@
+"""Synthetic data, and the faults that train_gpt.py can plant."""
+
+import time
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+
+class RandomTokens(Dataset):
+    """Seeded random sequences. Each costs `cost_ms` to load, asleep (I/O) or at work (decoding)."""
+
+    def __init__(self, size: int, seq_len: int, vocab: int, seed: int, cost_ms: float, by: str) -> None:
+        self.size, self.seq_len, self.vocab, self.seed = size, seq_len, vocab, seed
+        self.cost_s, self.by = cost_ms / 1000, by
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        if self.cost_s and self.by == "sleep":
+            time.sleep(self.cost_s)
+        elif self.cost_s:
+            done_s = time.thread_time() + self.cost_s
+            while time.thread_time() < done_s:
+                sum(range(1000))
+        generator = torch.Generator().manual_seed(self.seed * self.size + index)
+        tokens = torch.randint(self.vocab, (self.seq_len + 1,), generator=generator)
+        return tokens[:-1], tokens[1:]
+
+
+class Delay:
+    """Holds a rank up for about `ms`: asleep, or with elementwise ops that add no model FLOPs."""
+
+    def __init__(self, ms: float, by: str, device: torch.device) -> None:
+        self.sleep_s = ms / 1000 if by == "sleep" else 0.0
+        self.repeats = 0
+        if ms and by == "work":
+            self.source = torch.ones(2**26 if device.type == "cuda" else 2**20, device=device)
+            self.result = torch.empty_like(self.source)
+            self.repeats = max(1, round(ms / 1000 / min(self.time_op_s() for _ in range(20))))
+
+    def time_op_s(self) -> float:
+        start_s = time.perf_counter()
+        torch.sin(self.source, out=self.result)[0].item()
+        return time.perf_counter() - start_s
+
+    def __call__(self) -> None:
+        if self.sleep_s:
+            time.sleep(self.sleep_s)
+        for _ in range(self.repeats):
+            torch.sin(self.source, out=self.result)
