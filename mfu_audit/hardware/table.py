@@ -1,0 +1,118 @@
+"""Find the row of devices.csv for the device that a trace describes."""
+
+import csv
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.resources import files
+
+_BRANDS = frozenset({"nvidia", "tesla", "geforce", "amd", "instinct"})
+# Some ROCm builds report no name at all, where others report this one.
+_UNNAMED_AMD = ("radeon", "graphics")
+# Drivers reserve a varying part of the memory, so identical cards differ by a few percent.
+_MEMORY_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    """Dense rates of one device as PyTorch sees it, with fp32 accumulation."""
+
+    name: str
+    peak_tflops: float  # bf16 or fp16
+    fp32_tflops: float
+    tf32_tflops: float | None
+    fp8_tflops: float | None
+    memory_gb_s: float
+    sms: int
+    link_gb_s: float | None  # one direction; None for PCIe
+    best_matmul_share: float | None  # best measured 16-bit matmul / peak; above 1 on GeForce cards
+    native_bf16: bool
+    source: str  # addresses, separated by spaces
+
+
+@dataclass(frozen=True)
+class _Row:
+    spec: DeviceSpec
+    names: frozenset[tuple[str, ...]]
+    shared_names: frozenset[tuple[str, ...]]  # other parts report these too
+    sms: tuple[int, ...]
+    capability: tuple[int, ...]
+    warp_size: int
+    memory_gib: float | None
+
+    def has_memory(self, memory_bytes: int | None) -> bool:
+        if self.memory_gib is None:
+            return True
+        return abs((memory_bytes or 0) / 2**30 / self.memory_gib - 1) <= _MEMORY_TOLERANCE
+
+
+def find_device(
+    name: str,
+    *,
+    sms: int | None = None,
+    memory_bytes: int | None = None,
+    capability: tuple[int, int] | None = None,
+    warp_size: int | None = None,
+) -> DeviceSpec | None:
+    """The device with these `deviceProperties`, or None unless exactly one row fits them all.
+
+    The whole name must match: a suffix such as "D", "Laptop GPU" or "MIG 1g.10gb" is another device.
+    """
+    words = _words(name) or _UNNAMED_AMD
+    rows = [
+        row
+        for row in _rows()
+        if (not sms or sms in row.sms)
+        and (not warp_size or warp_size == row.warp_size)
+        and (words in row.names or (words in row.shared_names and sms))
+    ]
+    if words == _UNNAMED_AMD:
+        rows = [row for row in rows if capability == row.capability and row.has_memory(memory_bytes)]
+    elif len(rows) > 1:
+        rows = [row for row in rows if row.has_memory(memory_bytes)]
+    if len(rows) != 1:
+        return None
+    return replace(rows[0].spec, sms=sms) if sms else rows[0].spec
+
+
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(word for word in re.findall(r"[^\W_]+", name.lower()) if word not in _BRANDS)
+
+
+@cache
+def _rows() -> tuple[_Row, ...]:
+    text = files("mfu_audit.hardware").joinpath("devices.csv").read_text(encoding="utf-8")
+    return tuple(_parse(cells) for cells in csv.DictReader(text.splitlines()))
+
+
+def _parse(cells: dict[str, str]) -> _Row:
+    def optional(column: str) -> float | None:
+        return float(cells[column]) if cells[column] else None
+
+    def names(*columns: str) -> frozenset[tuple[str, ...]]:
+        return frozenset(_words(name) for column in columns for name in cells[column].split("|") if name)
+
+    sms = tuple(int(count) for count in cells["sms"].split("|"))
+    peak_tflops = float(cells["peak_tflops"])
+    best_tflops = optional("best_matmul_tflops")
+    return _Row(
+        spec=DeviceSpec(
+            name=cells["name"],
+            peak_tflops=peak_tflops,
+            fp32_tflops=float(cells["fp32_tflops"]),
+            tf32_tflops=optional("tf32_tflops"),
+            fp8_tflops=optional("fp8_tflops"),
+            memory_gb_s=float(cells["memory_gb_s"]),
+            sms=sms[0],
+            link_gb_s=optional("link_gb_s"),
+            best_matmul_share=best_tflops / peak_tflops if best_tflops else None,
+            native_bf16=cells["native_bf16"] == "yes",
+            source=cells["source"],
+        ),
+        names=names("name", "aliases"),
+        shared_names=names("shared_names"),
+        sms=sms,
+        capability=tuple(int(part) for part in cells["capability"].split(".")),
+        warp_size=int(cells["warp_size"]),
+        memory_gib=optional("memory_gib"),
+    )
