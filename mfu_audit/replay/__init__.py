@@ -1,0 +1,1 @@
+"""Run a step again with an edit, to predict what a fix gains."""
