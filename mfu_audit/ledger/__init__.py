@@ -1,0 +1,1 @@
+"""From the events of a trace to the segments of each step."""
