@@ -1,0 +1,188 @@
+"""The causes and the result types. A Report encodes as the JSON report: times are ms per step."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct, field
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+SCHEMA = 1
+NS_PER_MS = 1e6
+# Above this share of unrated time, the MFU is given as a range.
+UNRATED_LIMIT = 0.10
+
+
+class Cause(IntEnum):
+    useful = 0
+    unrated_compute = 1
+    compute_efficiency = 2
+    recomputation = 3
+    exposed_communication = 4
+    straggler_wait = 5
+    pipeline_bubble = 6
+    host_overhead = 7
+
+
+CAUSES = tuple(cause.name for cause in Cause)
+GainBasis = Literal["measured-gpu", "measured-cpu", "modelled"]
+
+
+class Note(Struct, frozen=True):
+    """What a trace cannot show: what is missing, what that does to the report, how to record it."""
+
+    code: str
+    message: str
+
+
+class Device(Struct, frozen=True):
+    name: str
+    kind: Literal["gpu", "cpu"]
+    peak_tflops: float | None
+    peak_source: Literal["table", "given", "measured"] | None
+    memory_gb_s: float | None = None
+    best_matmul_share: float | None = None
+
+
+class DetailRow(Struct, frozen=True):
+    cause: str
+    detail: str
+    ms: float
+
+
+class RankRow(Struct, frozen=True):
+    rank: int
+    step_ms: float
+    ledger_ms: dict[str, float]
+    host: str | None
+    stage: int | None
+    # The job's mean straggler wait that was spent waiting for this rank.
+    caused_wait_ms: float
+
+
+class StepRow(Struct, frozen=True):
+    step: int
+    step_ms: float
+    ledger_ms: dict[str, float]
+
+
+class OpRow(Struct, frozen=True):
+    """One operator at one shape, per rank and step. `flops` and `bytes` are those of one call."""
+
+    name: str
+    kernel: str
+    kind: str
+    phase: str
+    recomputed: bool
+    shape: str
+    dtype: str
+    calls: float
+    ms: float
+    flops: float | None
+    bytes: float | None
+    tflops: float | None
+
+
+class CollectiveRow(Struct, frozen=True):
+    """One operation of one kind of group, per rank and step. `bytes` is the mean message."""
+
+    group: str
+    role: str
+    operation: str
+    group_size: int | None
+    calls: float
+    bytes: float | None
+    transfer_ms: float
+    wait_ms: float | None
+    exposed_ms: float
+    bus_gb_s: float | None
+
+
+class Place(Struct, frozen=True):
+    """A stretch of one rank's timeline, in ms from the start of the step."""
+
+    rank: int
+    step: int
+    start_ms: float
+    end_ms: float
+
+
+class Finding(Struct, frozen=True):
+    rule: str
+    cause: str
+    ranks: list[int]
+    lost_ms: float
+    gain_ms: float
+    gain_basis: GainBasis
+    title: str
+    evidence: str
+    fix: str
+    price: str
+    gain_mfu: float | None = None
+    # A finding hidden behind others gains `later_gain_ms` once those rules' fixes are in.
+    hidden_behind: list[str] = field(default_factory=list)
+    later_gain_ms: float | None = None
+    place: Place | None = None
+
+
+class Combined(Struct, frozen=True):
+    """The first `fixes` findings, applied together."""
+
+    fixes: int
+    gain_ms: float
+    mfu: float | None
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    device: Device
+    world_size: int
+    ranks_seen: int
+    steps: list[int]
+    step_ms: float
+    unprofiled_step_ms: float | None
+    model_flops_per_rank: float | None
+    flops_source: Literal["shapes", "given", "config"] | None
+    mfu: float | None
+    mfu_max: float | None
+    mfu_palm: float | None
+    hfu: float | None
+    ledger_ms: dict[str, float]
+    # Causes that this trace shows in part or not at all: their ledger figure is a lower bound.
+    unknown_causes: list[str]
+    # The share of communication time hidden behind compute; None without communication.
+    overlap: float | None
+    details: list[DetailRow]
+    ranks: list[RankRow]
+    by_step: list[StepRow]
+    ops: list[OpRow]
+    collectives: list[CollectiveRow]
+    findings: list[Finding] = field(default_factory=list)
+    combined: Combined | None = None
+    replay_error: float | None = None
+    notes: list[Note] = field(default_factory=list)
+
+    @property
+    def mfu_is_range(self) -> bool:
+        return self.mfu is not None and self.ledger_ms["unrated_compute"] > UNRATED_LIMIT * self.step_ms
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The ledger of one rank and one step: segments with no gap and no overlap, in ns from its start."""
+
+    rank: int
+    step: int
+    file: str
+    # Where the step starts on the file's own clock (its `ts` values, in ns).
+    origin_ns: int
+    start_ns: Ints
+    end_ns: Ints
+    cause: Ints
+    detail: list[str]
+    source: list[str]

@@ -1,0 +1,1 @@
+"""Kineto JSON to typed columns. Every quirk of the format ends here."""

@@ -1,0 +1,196 @@
+"""Reads one trace file into columns. No Python object per event outlives its piece."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mfu_audit.model import Floats, Ints
+from mfu_audit.trace import arguments
+from mfu_audit.trace.categories import categorize, other_accelerator
+from mfu_audit.trace.columns import Category, CommArgs, Flow, Group, Inputs, StreamWait, Trace
+from mfu_audit.trace.pieces import DamagedTraceError, NotATraceError, Pieces
+from mfu_audit.trace.schema import NO_ARGS, NO_VALUE, DistributedInfo, Event, Header
+
+_MAX_TS_US = 4e15
+_MAX_SPAN_NS = 30 * 86_400 * 10**9
+# A real clock is far past this, so a start of exactly 0 means that the record has no time.
+_CLOCK_FLOOR_NS = 60 * 10**9
+
+Site = tuple[str | None, str | None, int | str | None, int | str | None]
+
+
+def read_trace(path: Path, wants_inputs: Callable[[str], bool]) -> Trace:
+    """Shapes and arguments are parsed only for the operators that `wants_inputs` names."""
+    pieces = Pieces(path)
+    builder = _Builder(wants_inputs)
+    try:
+        for events in pieces:
+            builder.add(events)
+        if pieces.header.exported is not None:
+            raise NotATraceError(f"{path}: an export of mfu-audit; give the original trace")
+        if not builder.count:
+            raise NotATraceError(f"{path}: not a torch.profiler trace: it has no operator and no kernel")
+        return builder.finish(pieces.header)
+    except (OverflowError, ValueError) as error:
+        raise DamagedTraceError(f"{path}: holds an impossible value ({error})") from error
+
+
+def _to_ns(time_us: Floats) -> Ints:
+    if not np.all(np.abs(time_us) < _MAX_TS_US):
+        raise OverflowError("a time far outside any clock")
+    # Scaling the whole value would round epoch times to 256 ns.
+    whole_us = np.floor(time_us)
+    return whole_us.astype(np.int64) * 1000 + np.rint((time_us - whole_us) * 1000).astype(np.int64)
+
+
+def _thread(pid: object, tid: object) -> tuple[str, str]:
+    return str(pid), str(tid).removeprefix("stream ")
+
+
+class _Sites(dict[Site, int]):
+    """Numbers each distinct (category, name, process, thread); -1 for those that are dropped."""
+
+    def __init__(self, wants_inputs: Callable[[str], bool]) -> None:
+        self.wants_inputs = wants_inputs
+        self.kept: list[tuple[Category, str, tuple[str, str]]] = []
+        self.has_inputs: list[bool] = []
+        self.other_accelerator: str | None = None
+
+    def __missing__(self, site: Site) -> int:
+        spelling, name = site[0] or "", site[1] or ""
+        self.other_accelerator = self.other_accelerator or other_accelerator(spelling)
+        category = categorize(spelling, name)
+        if category is None:
+            # Frames of Python objects hold addresses, so there is no end to their names.
+            if len(self) < 200_000:
+                self[site] = -1
+            return -1
+        self[site] = len(self.kept)
+        self.kept.append((category, name, _thread(site[2], site[3])))
+        self.has_inputs.append(category <= Category.OP and self.wants_inputs(name))
+        return self[site]
+
+
+class _Builder:
+    def __init__(self, wants_inputs: Callable[[str], bool]) -> None:
+        self.count = 0
+        self.sites = _Sites(wants_inputs)
+        self.columns: dict[str, list[NDArray[Any]]] = defaultdict(list)
+        self.raw_inputs: dict[tuple[bytes, bytes, bytes], int] = {}
+        self.comm_args: dict[int, CommArgs] = {}
+        self.groups: dict[str, Group] = {}
+        self.stream_waits: list[StreamWait] = []
+        self.flow_starts: dict[object, tuple[tuple[str, str], float]] = {}
+        self.flow_ends: dict[object, float] = {}
+
+    def add(self, events: list[Event]) -> None:
+        self._add_links([e for e in events if e.cat == "fwdbwd" or e.cat == "cuda_sync"])
+        sites = self.sites
+        spans = [e for e in events if e.ph == "X"]
+        numbers = [sites[e.cat, e.name, e.pid, e.tid] for e in spans]
+        spans = [e for e, number in zip(spans, numbers, strict=True) if number >= 0]
+        if not spans:
+            return
+        site = np.array(numbers, np.int32)
+        site = site[site >= 0]
+        args = [e.args or NO_ARGS for e in spans]
+        inputs = np.zeros(len(spans), np.int32)
+        for row in np.flatnonzero(np.array(sites.has_inputs)[site]).tolist():
+            a = args[row]
+            key = bytes(a.dims_2020 if a.dims is NO_VALUE else a.dims), bytes(a.types), bytes(a.values)
+            inputs[row] = self.raw_inputs.setdefault(key, len(self.raw_inputs) + 1)
+        for row in [row for row, a in enumerate(args) if a.collective is not None]:
+            self.comm_args[self.count + row] = arguments.parse_comm(args[row], self.groups)
+        start_ns = _to_ns(np.array([e.ts for e in spans], np.float64))
+        piece = {
+            "site": site,
+            "inputs": inputs,
+            "start_ns": start_ns,
+            "end_ns": start_ns + _to_ns(np.array([e.dur for e in spans], np.float64).clip(0)),
+            # One of the two is set: the id that joins launch and kernel, or the operator's number.
+            "id": np.array([a.external_id if a.correlation < 0 else a.correlation for a in args], np.int64),
+            "autograd": np.array(
+                [0 if a.sequence_number < 0 else 2 if a.forward_thread > 0 else 1 for a in args], np.int8
+            ),
+        }
+        for name, column in piece.items():
+            self.columns[name].append(column)
+        self.count += len(spans)
+
+    def _add_links(self, events: list[Event]) -> None:
+        for event in events:
+            if event.ph == "s":
+                self.flow_starts[event.id] = _thread(event.pid, event.tid), event.ts
+            elif event.ph == "f":
+                self.flow_ends[event.id] = event.ts
+            elif event.name == "Stream Wait Event" and event.args:
+                self.stream_waits.append(arguments.parse_stream_wait(event.args))
+
+    def finish(self, header: Header) -> Trace:
+        site, start_ns, end_ns, ids = (self._take(name) for name in ("site", "start_ns", "end_ns", "id"))
+        kept = self.sites.kept
+        names = sorted({name for _, name, _ in kept})
+        threads = sorted({thread for _, _, thread in kept})
+        name_ids = {name: index for index, name in enumerate(names)}
+        thread_ids = {thread: index for index, thread in enumerate(threads)}
+        category = np.array([entry[0] for entry in kept], np.int8)[site]
+        name = np.array([name_ids[entry[1]] for entry in kept], np.int32)[site]
+        thread = np.array([thread_ids[entry[2]] for entry in kept], np.int32)[site]
+
+        untimed = start_ns == 0
+        if start_ns[~untimed].min(initial=_MAX_SPAN_NS) < _CLOCK_FLOOR_NS or untimed.all():
+            untimed &= end_ns == 0
+        order = np.lexsort((name, ids, category, -end_ns, start_ns, thread))
+        order = order[~untimed[order]]
+        if not len(order):
+            raise ValueError("no event has a time")
+        origin_ns = int(start_ns[order].min())
+        if int(end_ns[order].max()) - origin_ns > _MAX_SPAN_NS:
+            raise ValueError("its events are more than 30 days apart")
+        position = np.full(self.count, -1)
+        position[order] = np.arange(len(order))
+        autograd = self._take("autograd")[order]
+        distributed = header.distributed or DistributedInfo()
+        return Trace(
+            start_ns=start_ns[order] - origin_ns,
+            end_ns=end_ns[order] - origin_ns,
+            category=category[order],
+            name=name[order],
+            thread=thread[order],
+            correlation=ids[order],
+            is_numbered_forward=autograd == 1,
+            is_backward_node=autograd == 2,
+            inputs=self._take("inputs")[order],
+            names=names,
+            threads=threads,
+            input_table=[Inputs(), *(arguments.parse_inputs(*raw) for raw in self.raw_inputs)],
+            comm_args={int(position[row]): args for row, args in self.comm_args.items() if not untimed[row]},
+            stream_waits=sorted(self.stream_waits),
+            flows=self._flows(thread_ids, origin_ns),
+            origin_ns=origin_ns,
+            base_time_ns=header.base_time_ns or 0,
+            rank=distributed.rank,
+            world_size=distributed.world_size,
+            backend=distributed.backend,
+            groups=[arguments.parse_group(group, distributed.world_size) for group in distributed.pg_config],
+            devices=header.devices or [],
+            host_name=header.host_name,
+            other_accelerator=self.sites.other_accelerator,
+            untimed_events=int(untimed.sum()),
+        )
+
+    def _take(self, name: str) -> NDArray[Any]:
+        return np.concatenate(self.columns.pop(name))
+
+    def _flows(self, thread_ids: dict[tuple[str, str], int], origin_ns: int) -> Flow:
+        whole = [
+            (thread_ids[thread], from_us, self.flow_ends[key])
+            for key, (thread, from_us) in self.flow_starts.items()
+            if key in self.flow_ends and thread in thread_ids
+        ]
+        thread, from_us, to_us = np.array(whole, np.float64).reshape(-1, 3).T
+        return Flow(thread.astype(np.int64), _to_ns(from_us) - origin_ns, _to_ns(to_us) - origin_ns)

@@ -1,0 +1,87 @@
+"""The parts of Kineto's JSON that are decoded. Everything else is skipped without being built."""
+
+from typing import Any
+
+from msgspec import Raw, Struct, field
+
+NO_VALUE = Raw(b"null")
+
+
+class Args(Struct, gc=False):
+    # An operator's keyword arguments land here too, so only the profiler's own keys are typed.
+    correlation: int = -1
+    external_id: int = field(default=0, name="External id")
+    sequence_number: int = field(default=-1, name="Sequence number")
+    forward_thread: int = field(default=-1, name="Fwd thread id")
+    dims: Raw = field(default=NO_VALUE, name="Input Dims")
+    dims_2020: Raw = field(default=NO_VALUE, name="Input dims")
+    types: Raw = field(default=NO_VALUE, name="Input type")
+    values: Raw = field(default=NO_VALUE, name="Concrete Inputs")
+    collective: Any = field(default=None, name="Collective name")
+    in_elements: Any = field(default=None, name="In msg nelems")
+    out_elements: Any = field(default=None, name="Out msg nelems")
+    dtype: Any = None
+    group_name: Any = field(default=None, name="Process Group Name")
+    group_description: Any = field(default=None, name="Process Group Description")
+    group_ranks: Any = field(default=None, name="Process Group Ranks")
+    group_size: Any = field(default=None, name="Group size")
+    source: Any = field(default=None, name="Src Rank")
+    destination: Any = field(default=None, name="Dst Rank")
+    seq: Any = field(default=None, name="Seq")
+    stream: Any = None
+    wait_on_stream: Any = None
+    record_correlation: Any = field(default=None, name="wait_on_cuda_event_record_corr_id")
+
+
+NO_ARGS = Args()
+
+
+class Event(Struct, gc=False):
+    ph: str = ""
+    cat: str | None = None
+    name: str | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: float = 0.0
+    dur: float = 0.0
+    id: int | str | None = None
+    args: Args | None = None
+
+
+class DeviceProperties(Struct, frozen=True, rename="camel"):
+    id: int = 0
+    name: str = ""
+    total_global_mem: int | None = None
+    compute_major: int | None = None
+    compute_minor: int | None = None
+    num_sms: int | None = None
+    warp_size: int | None = None
+
+
+class GroupConfig(Struct):
+    pg_name: str | int = ""
+    pg_desc: str = ""
+    pg_size: int | None = None
+    ranks: list[int] | str = ""
+
+
+class DistributedInfo(Struct):
+    backend: str = ""
+    rank: int | None = None
+    world_size: int | None = None
+    pg_config: list[GroupConfig] = field(default_factory=list)
+
+
+class Header(Struct):
+    """The top-level keys. They may stand before the events or after them."""
+
+    devices: list[DeviceProperties] | None = field(default=None, name="deviceProperties")
+    distributed: DistributedInfo | None = field(default=None, name="distributedInfo")
+    base_time_ns: int | None = field(default=None, name="baseTimeNanoseconds")
+    host_name: str | None = None
+    # Set in our own --perfetto export, which must not be read as one more rank.
+    exported: Any = field(default=None, name="mfuAudit")
+
+
+class Ending(Header):
+    events: list[Event] = field(default_factory=list, name="traceEvents")
