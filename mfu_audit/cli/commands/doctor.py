@@ -1,0 +1,49 @@
+"""mfu-audit doctor"""
+
+import importlib.util
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from mfu_audit.cli.output import check_outputs, write_output
+from mfu_audit.errors import AuditError
+
+
+def doctor(
+    seconds: Annotated[
+        float, typer.Option(min=0.1, max=150, metavar="S", help="How long to load each device with matmuls.")
+    ] = 10,
+    json: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write JSON; - is standard output.")
+    ] = None,
+) -> None:
+    """Check devices and links before a run; exit 1 if a rank stands out.
+
+    Start it like the job: torchrun --nproc-per-node 8 -m mfu_audit doctor
+    """
+    stdout_is_taken = check_outputs([json]) if os.environ.get("RANK", "0") == "0" else False
+    if importlib.util.find_spec("torch") is None:
+        raise AuditError("doctor needs torch: run it in the environment of the training job")
+    import msgspec
+
+    from mfu_audit.collect.doctor.checkup import checkup
+    from mfu_audit.render.run.doctor import doctor_text
+    from mfu_audit.render.run.json_view import to_json
+    from mfu_audit.render.run.screen import notes_text
+    from mfu_audit.run.doctor import RankReading, diagnose
+
+    try:
+        with checkup(seconds) as (rank, readings):
+            result = diagnose(msgspec.convert(readings, list[RankReading]))
+            if rank == 0:
+                if json is not None:
+                    write_output(json, to_json(result))
+                if not stdout_is_taken:
+                    write_output("-", doctor_text(result))
+                sys.stderr.write(notes_text(result.notes))
+    except (RuntimeError, ValueError) as error:  # what torch.distributed raises
+        raise AuditError(f"the ranks could not work together: {error}") from error
+    if not result.healthy:
+        raise typer.Exit(1)

@@ -1,0 +1,78 @@
+"""mfu-audit plan"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from mfu_audit.cli.output import check_outputs, write_output
+
+
+def plan(
+    params: Annotated[str | None, typer.Option(metavar="COUNT", help="Parameters, such as 70B.")] = None,
+    bytes_per_param: Annotated[float, typer.Option(help="Weights and optimizer state in a checkpoint.")] = 14,
+    checkpoint_cost: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long a save stops training, such as 1m.")
+    ] = None,
+    bandwidth: Annotated[
+        str | None, typer.Option(metavar="RATE", help="Or the whole job's rate to storage, such as 10GB/s.")
+    ] = None,
+    mtbf: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The job's mean time between failures, such as 3h.")
+    ] = None,
+    failure_rate: Annotated[
+        float | None, typer.Option(help="Or failures per 1,000 node-days, with --nodes.")
+    ] = None,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, max=10**9, metavar="N", help="Nodes in the job.")
+    ] = None,
+    restart_time: Annotated[
+        str | None, typer.Option(metavar="TIME", help="From a failure to training again. Default: 10m.")
+    ] = None,
+    async_cost: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="What an asynchronous save would cost. Default: a tenth."),
+    ] = None,
+    spare_restart_time: Annotated[
+        str | None, typer.Option(metavar="TIME", help="A restart onto a hot spare. Default: 2m.")
+    ] = None,
+    replicas: Annotated[
+        int | None,
+        typer.Option(min=2, max=10**9, metavar="N", help="Replicas that can fail alone. Default: 8."),
+    ] = None,
+    json: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write JSON; - is standard output.")
+    ] = None,
+) -> None:
+    """Work out checkpoint size, interval and goodput before a run."""
+    from mfu_audit.render.run.json_view import to_json
+    from mfu_audit.render.run.plan import plan_text
+    from mfu_audit.render.run.screen import notes_text
+    from mfu_audit.run.plan import PlanInputs, make_plan
+    from mfu_audit.run.units import parse_bytes_per_s, parse_count, parse_duration_s, positive
+
+    def seconds(flag: str, text: str | None, allow_zero: bool = False) -> float | None:
+        return None if text is None else parse_duration_s(flag, text, allow_zero=allow_zero)
+
+    json_on_stdout = check_outputs([json])
+    given = PlanInputs(
+        params=None if params is None else parse_count("--params", params),
+        bytes_per_param=positive("--bytes-per-param", bytes_per_param),
+        checkpoint_cost_s=seconds("--checkpoint-cost", checkpoint_cost),
+        bandwidth_bytes_per_s=None if bandwidth is None else parse_bytes_per_s("--bandwidth", bandwidth),
+        mtbf_s=seconds("--mtbf", mtbf),
+        failures_per_1000_node_days=None
+        if failure_rate is None
+        else positive("--failure-rate", failure_rate),
+        nodes=nodes,
+        restart_s=seconds("--restart-time", restart_time, allow_zero=True),
+        async_cost_s=seconds("--async-cost", async_cost),
+        spare_restart_s=seconds("--spare-restart-time", spare_restart_time, allow_zero=True),
+        replicas=replicas,
+    )
+    result = make_plan(given)
+    if json is not None:
+        write_output(json, to_json(result))
+    if not json_on_stdout:
+        write_output("-", plan_text(result))
+    sys.stderr.write(notes_text(result.notes))

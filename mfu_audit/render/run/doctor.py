@@ -1,0 +1,41 @@
+"""`doctor` on a terminal."""
+
+from mfu_audit.render.run.screen import paragraph, screen
+from mfu_audit.run.doctor import Diagnosis, RankReading
+from mfu_audit.run.units import counted
+
+_ROWS = 16
+
+
+def doctor_text(diagnosis: Diagnosis) -> str:
+    devices = ", ".join(dict.fromkeys(reading.device for reading in diagnosis.ranks))
+    hosts = counted(len({reading.host for reading in diagnosis.ranks}), "host")
+    headline = f"{counted(diagnosis.world_size, 'rank')} ({devices}) on {hosts}"
+    if diagnosis.all_reduce_gb_per_s is not None:
+        headline += f"      all-reduce bus bandwidth {diagnosis.all_reduce_gb_per_s:.3g} GB/s"
+
+    named = {problem.rank for problem in diagnosis.problems}
+    worst = sorted(diagnosis.ranks, key=lambda r: (r.rank not in named, r.matmul_tflops or 0))[:_ROWS]
+    width = max(4, *(len(reading.host) for reading in worst))
+    table = [f"  rank  {'host':<{width}}  TFLOP/s  GB/s in host  GB/s across  ECC fixed/not"]
+    table += [_row(reading, width) for reading in sorted(worst, key=lambda reading: reading.rank)]
+    if diagnosis.world_size > _ROWS:
+        table.append(f"  and {diagnosis.world_size - _ROWS} faster ranks; --json has all")
+
+    verdict = [
+        line
+        for problem in diagnosis.problems
+        for line in paragraph(f"rank {problem.rank} ({problem.host}): {problem.message}", "FAIL  ")
+    ]
+    return screen([[headline], table, verdict or ["No rank stands out."]])
+
+
+def _row(reading: RankReading, host_width: int) -> str:
+    rate, within, across = (
+        "-" if value is None else f"{value:.3g}"
+        for value in (reading.matmul_tflops, reading.within_host_gb_per_s, reading.between_hosts_gb_per_s)
+    )
+    ecc = "-" if reading.ecc_uncorrected is None else f"{reading.ecc_corrected}/{reading.ecc_uncorrected}"
+    return (
+        f"  {reading.rank:>4}  {reading.host:<{host_width}}  {rate:>7}  {within:>12}  {across:>11}  {ecc:>13}"
+    )

@@ -1,0 +1,1 @@
+"""The whole run: step logs, failures, slow ranks, silent corruption, checkpoint intervals."""

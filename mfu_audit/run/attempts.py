@@ -1,0 +1,180 @@
+"""Sorts processes into attempts, the lives of the job between restarts, and finds where each resumed."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mfu_audit.errors import AuditError
+from mfu_audit.run.notes import Note
+from mfu_audit.run.records import Exit
+from mfu_audit.run.steplog import Process, StepLogs
+from mfu_audit.run.units import counted
+
+_CLOCK_SKEW_US = 60_000_000  # allowed between hosts
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Every save that any rank began after one step. Steps are counted within the attempt."""
+
+    step: int
+    stall_us: int
+    busy_until_step: int  # the last step that ran while it was being written
+    background: bool
+    complete: bool
+    paths: frozenset[str]
+
+
+@dataclass
+class Attempt:
+    processes: list[Process]  # by rank
+    command_exits: list[Exit] = field(default_factory=list)
+    steps_before: int = 0  # its step n is the run's step steps_before + n
+    resume_basis: str = "start"
+
+    @cached_property
+    def reference(self) -> Process:
+        """The rank whose clock times the attempt."""
+        return max(self.processes, key=lambda process: process.steps)
+
+    @property
+    def steps(self) -> int:
+        return self.reference.steps
+
+    @property
+    def world_size(self) -> int:
+        return self.reference.start.world_size
+
+    @property
+    def start_us(self) -> int:
+        return min(p.start.time_us for p in self.processes if p.host == self.reference.host)
+
+    @property
+    def stop_us(self) -> int:
+        return max(
+            p.last_seen_us - self.clock_offset_us(p) for p in self.processes if p.steps or not self.steps
+        )
+
+    @cached_property
+    def step_us(self) -> NDArray[np.int64]:
+        """The first step's includes the start-up."""
+        return np.diff(self.reference.end_us, prepend=self.start_us)
+
+    @cached_property
+    def checkpoints(self) -> list[Checkpoint]:
+        return _checkpoints(self.processes, self.steps)
+
+    def clock_offset_us(self, process: Process) -> int:
+        """How far a host's clock is ahead. Ranks end a step together, which ties their clocks."""
+        if process.host == self.reference.host or not process.steps:
+            return 0
+        recent = slice(max(0, process.steps - 15), process.steps)
+        return int(np.median(process.end_us[recent] - self.reference.end_us[recent]))
+
+
+def group_attempts(folder: Path, logs: StepLogs) -> list[Attempt]:
+    groups: list[dict[int, Process]] = []
+    for process in sorted(_training_processes(logs.processes), key=lambda process: process.start.time_us):
+        if not groups or _opens_attempt(folder, process, groups[-1]):
+            groups.append({})
+        groups[-1][process.rank] = process
+    if not groups:
+        raise AuditError(f"{folder}: no rank took an optimizer step or failed, so there is nothing to read")
+    attempts = [Attempt([group[rank] for rank in sorted(group)]) for group in groups]
+    for exit in logs.command_exits:
+        inside = [attempt for attempt in attempts if exit.start_us <= attempt.start_us <= exit.time_us]
+        if inside:
+            inside[-1].command_exits.append(exit)
+    for index, attempt in enumerate(attempts):
+        attempt.steps_before, attempt.resume_basis = _resume_point(attempt, attempts[:index])
+    return attempts
+
+
+def missing_ranks_note(attempts: list[Attempt]) -> list[Note]:
+    for attempt in attempts:
+        if attempt.steps and len(attempt.processes) < attempt.world_size:
+            message = (
+                f"Logs of only {len(attempt.processes)} of {counted(attempt.world_size, 'rank')} are here, "
+                "so a slow or failing rank among the others is not seen. Gather every host's logs."
+            )
+            return [Note("missing-ranks", message)]
+    return []
+
+
+def _training_processes(processes: list[Process]) -> list[Process]:
+    """Without helpers: stepless processes that lived beside the one that trained under their rank."""
+    training: dict[tuple[str, int], list[Process]] = {}
+    for process in processes:
+        if process.steps:
+            training.setdefault((process.host, process.rank), []).append(process)
+
+    def is_helper(process: Process) -> bool:
+        return not process.steps and any(
+            process.start.time_us < other.last_step_us and other.start.time_us < process.last_seen_us
+            for other in training.get((process.host, process.rank), ())
+        )
+
+    return [process for process in processes if not is_helper(process)]
+
+
+def _opens_attempt(folder: Path, process: Process, group: dict[int, Process]) -> bool:
+    def skew_us(other: Process) -> int:
+        return 0 if other.host == process.host else _CLOCK_SKEW_US
+
+    earlier = group.get(process.rank)
+    if earlier is None:
+        return all(process.start.time_us > other.last_seen_us + skew_us(other) for other in group.values())
+    if process.steps and earlier.steps and process.end_us[0] + skew_us(earlier) < earlier.last_step_us:
+        raise AuditError(
+            f"{folder}: two processes were rank {process.rank} at the same time; give each job its own folder"
+        )
+    return True
+
+
+def _resume_point(attempt: Attempt, earlier: list[Attempt]) -> tuple[int, str]:
+    """The step that the attempt continued from, and how that is known, by the best evidence first."""
+    counts = [process.steps_before for process in attempt.processes if process.steps_before]
+    if counts:
+        return max(counts), "optimizer"
+    saves = [(past.steps_before + save.step, save) for past in earlier for save in past.checkpoints]
+    loads = [load for process in attempt.processes for load in process.loads if load.step == 0]
+    loaded = {load.path for load in loads}
+    matching = [(save.complete, order) for order, (_, save) in enumerate(saves) if save.paths & loaded]
+    if matching:
+        return saves[max(matching)[1]][0], "checkpoint"
+    # Loading what the first attempt also loaded, such as pretrained weights, is no sign of resuming.
+    initial = {load.path for past in earlier[:1] for process in past.processes for load in process.loads}
+    complete = [step for step, save in saves if save.complete]
+    if complete and (loaded - initial or not attempt.steps):
+        return complete[-1], "assumed"
+    if earlier and not attempt.steps:
+        return earlier[-1].steps_before, "assumed"
+    fresh = not earlier or (attempt.reference.steps_before == 0 and not loaded - initial)
+    return 0, "start" if fresh else "assumed"
+
+
+def _checkpoints(processes: list[Process], steps: int) -> list[Checkpoint]:
+    found: dict[int, Checkpoint] = {}
+    for process in processes:
+        written = {(saved.step, saved.path): saved for saved in process.saved}
+        stalls_us: dict[int, int] = {}
+        for save in process.saves:
+            stalls_us[save.step] = stalls_us.get(save.step, 0) + save.stall_us
+            until_step, complete = save.step + 1, save.ok
+            if save.background and save.ok:
+                saved = written.get((save.step, save.path))
+                complete = saved is not None and saved.ok
+                until_step = int(process.end_us.searchsorted(saved.time_us)) + 1 if saved else steps
+            so_far = found.get(save.step) or Checkpoint(save.step, 0, save.step + 1, False, True, frozenset())
+            found[save.step] = Checkpoint(
+                save.step,
+                max(so_far.stall_us, stalls_us[save.step]),
+                max(so_far.busy_until_step, until_step),
+                so_far.background or save.background,
+                so_far.complete and complete,
+                so_far.paths | {save.path} if save.path else so_far.paths,
+            )
+    return [found[step] for step in sorted(found) if 0 <= step <= steps]

@@ -1,0 +1,185 @@
+"""How an attempt ended: the class of its failure and the rank that failed first."""
+
+import re
+import signal
+from dataclasses import dataclass, replace
+
+from mfu_audit.run.attempts import Attempt
+from mfu_audit.run.records import End, Exit
+from mfu_audit.run.steplog import Process
+from mfu_audit.run.units import duration_text, ranks_text
+
+FINISHED, STOPPED, OPEN = "finished", "stopped", "open"  # the endings that are no failure
+
+# First match wins. A `network` error is usually the echo of a peer's death, so it is blamed last.
+_ERROR_CLASSES = [
+    (kind, re.compile(pattern, re.IGNORECASE))
+    for kind, pattern in (
+        (STOPPED, r"^KeyboardInterrupt"),
+        ("preemption", r"^\w*(SignalException|SIGTERM|Preempt)"),
+        (
+            "out_of_memory",
+            r"^(OutOf)?MemoryError|out of memory|_ALLOC_FAILED|can(no|')t allocate memory|bad_alloc"
+            r"|DataLoader worker .* killed by signal: (Killed|Bus error)|insufficient shared memory",
+        ),
+        ("user_error", r"device-side assert triggered"),
+        (
+            "gpu_fault",
+            r"\bECC\b|\bXid\b|fallen off the bus|GPU is lost|uncorrectable|unspecified launch failure"
+            r"|illegal (memory access|instruction)|(CUDA|HIP) error: unknown error|unhandled cuda error"
+            r"|hardware (stack )?error|busy or unavailable|launch timed out|Memory access fault by GPU",
+        ),
+        (
+            "collective_timeout",
+            r"collective operation timeout|Timed out waiting \d+ ?ms for|monitoredBarrier"
+            r"|^Dist\w*Error.*(timed out|timeout)|\b(gloo|nccl|WorkNCCL)\b.*(timed out|timeout)",
+        ),
+        (
+            "network",
+            r"Connection closed by peer|remote process exited|^Dist(Network|Store)Error"
+            r"|\bgloo\b.*(connect|read error|writev|socket|broken pipe)"
+            r"|nccl(Remote|System)Error|NCCL communicator was aborted",
+        ),
+        (
+            "storage",
+            r"No space left on device|Disk quota exceeded|Input/output error|Stale (NFS )?file handle",
+        ),
+    )
+]
+_CRASH_SIGNALS = {"SIGABRT", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS", "SIGPIPE"}
+
+
+@dataclass(frozen=True)
+class Ending:
+    kind: str
+    evidence: str = ""
+    process: Process | None = None
+    time_us: int = 0
+
+    @property
+    def failed(self) -> bool:
+        return self.kind not in (FINISHED, STOPPED, OPEN)
+
+
+def classify_error(error: str, message: str) -> str:
+    text = " ".join(f"{error}: {message}".split())
+    return next((kind for kind, pattern in _ERROR_CLASSES if pattern.search(text)), "user_error")
+
+
+def attempt_ending(attempt: Attempt, *, is_last: bool) -> Ending:
+    endings = [ending for process in attempt.processes if (ending := _own_ending(process))]
+    endings.sort(key=lambda e: e.time_us - attempt.clock_offset_us(e.process or attempt.reference))
+    # An end with no word anywhere: the launcher of that host died too, or there was none.
+    vanished = [p for p in attempt.processes if p.end is None and p.exit is None]
+    command = next(filter(None, map(_exit_ending, attempt.command_exits)), None)
+
+    causes = [ending for ending in endings if ending.kind != "network"]
+    first = causes[0] if causes else None
+    if first and first.kind == "collective_timeout":
+        return _blame_absent(attempt, first, causes)
+    if first and not (first.kind == "preemption" and vanished and _on_other_hosts(vanished, causes)):
+        return _unblamed_if_shared(attempt, first, causes)
+    if command and command.kind in (STOPPED, "preemption", "out_of_memory"):
+        return command
+    if vanished and len(vanished) < len(attempt.processes) and (endings or _launcher_stopped(attempt)):
+        evidence = (
+            f"the log of {ranks_text([p.rank for p in vanished])} breaks off and no launcher saw why: "
+            "a lost host, or SIGKILL"
+        )
+        return Ending("unknown", evidence, min(vanished, key=lambda process: process.steps))
+    if endings:
+        return replace(endings[0], evidence=f"{endings[0].evidence} (or a rank whose log is not here died)")
+    if _launcher_stopped(attempt):
+        return Ending("unknown", "the launcher stopped every rank here: a host failed, left or joined")
+    if vanished and command:
+        return Ending("unknown", f"the logs break off, and the command {command.evidence}")
+    if not vanished or attempt.command_exits:
+        return Ending(FINISHED)
+    return Ending(OPEN) if is_last else Ending("unknown", "every log breaks off: SIGKILL, or lost hosts")
+
+
+def _own_ending(process: Process) -> Ending | None:
+    """What went wrong in this process, if it was not merely stopped after another's failure."""
+    raised = _error_ending(process.end) if process.end and process.end.error else None
+    exit = process.exit
+    ending = _exit_ending(exit) if exit else None
+    if raised and not (raised.kind == "network" and exit and exit.signal):
+        ending = raised
+    elif exit and exit.code == -signal.SIGABRT and process.start.timeout_s:
+        # NCCL's watchdog aborts the process from C++, so its timeout leaves no Python error.
+        silent_s = (exit.time_us - process.last_step_us) / 1e6
+        if silent_s >= process.start.timeout_s:
+            evidence = f"aborted after {duration_text(silent_s)} without a step, past the group's timeout"
+            ending = Ending("collective_timeout", evidence, time_us=exit.time_us)
+    elif exit is None and process.end and process.end.code:
+        ending = _status_ending(process.end.code, process.end.time_us, None)
+    return replace(ending, process=process) if ending else None
+
+
+def _error_ending(end: End) -> Ending:
+    error, message = end.error or "", " ".join(end.message.split())
+    if len(message) > 300:
+        message = f"{message[:150]} ... {message[-150:]}"
+    evidence = f"{error}: {message}" if message else error
+    return Ending(classify_error(error, end.message), evidence, time_us=end.time_us)
+
+
+def _exit_ending(exit: Exit) -> Ending | None:
+    if exit.signal:
+        kind = STOPPED if exit.signal == "SIGINT" else "preemption"
+        return Ending(kind, f"the launcher was sent {exit.signal}", time_us=exit.time_us)
+    return _status_ending(exit.code, exit.time_us, exit.oom_kill) if exit.code else None
+
+
+def _status_ending(code: int, time_us: int, oom_kill: bool | None) -> Ending:
+    number = -code if code < 0 else code - 128  # a shell reports a signal as 128 + its number
+    name = next((known.name for known in signal.Signals if known == number), None)
+    if name is None:
+        kind, evidence = "user_error", f"exited with status {code}"
+    elif name == "SIGINT":
+        kind, evidence = STOPPED, "ended by SIGINT"
+    elif name in _CRASH_SIGNALS:
+        kind, evidence = "crash", f"ended by {name}; its standard error should say why"
+    elif name != "SIGKILL":
+        kind, evidence = "preemption", f"ended by {name} from outside"
+    elif oom_kill:
+        kind, evidence = (
+            "out_of_memory",
+            "ended by SIGKILL, and the host's kernel killed a process for memory",
+        )
+    elif oom_kill is None:
+        kind, evidence = "preemption", "ended by SIGKILL: a scheduler, a person, or the host out of memory"
+    else:
+        kind, evidence = "preemption", "ended by SIGKILL: a scheduler or a person (the kernel saw no OOM)"
+    return Ending(kind, evidence, time_us=time_us)
+
+
+def _blame_absent(attempt: Attempt, first: Ending, causes: list[Ending]) -> Ending:
+    """The ranks that time out are the ones that came. The culprit is the one that did not."""
+    waited = {e.process.rank for e in causes if e.process and e.kind == "collective_timeout"}
+    absent = [process for process in attempt.processes if process.rank not in waited]
+    if len(absent) > 1:
+        absent = [p for p in absent if p.end is None and p.exit is None] or [
+            p for p in absent if p.steps < attempt.steps
+        ]
+    reporter = f"rank {first.process.rank}" if first.process else "a rank"
+    if len({p.host for p in absent}) == 1 and len(attempt.processes) >= attempt.world_size:
+        evidence = f"{ranks_text([p.rank for p in absent])} did not arrive; {reporter}: {first.evidence}"
+        return replace(first, process=min(absent, key=lambda process: process.steps), evidence=evidence)
+    evidence = f"{reporter} timed out first, but the logs do not show who kept it waiting: {first.evidence}"
+    return replace(first, process=None, evidence=evidence)
+
+
+def _unblamed_if_shared(attempt: Attempt, first: Ending, causes: list[Ending]) -> Ending:
+    """A signal that reached every rank at once has no first rank."""
+    together = [e for e in causes if e.kind == first.kind and abs(e.time_us - first.time_us) < 1_000_000]
+    shared = first.kind in ("preemption", STOPPED) and len(together) == len(attempt.processes) > 1
+    return replace(first, process=None) if shared else first
+
+
+def _on_other_hosts(vanished: list[Process], causes: list[Ending]) -> bool:
+    return not {process.host for process in vanished} & {e.process.host for e in causes if e.process}
+
+
+def _launcher_stopped(attempt: Attempt) -> bool:
+    return any(process.exit and process.exit.code is None for process in attempt.processes)

@@ -1,0 +1,116 @@
+"""Deterministic replay: the first step and rank at which two runs' gradients differ."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mfu_audit.errors import AuditError
+from mfu_audit.run.history import read_run
+from mfu_audit.run.notes import Note
+from mfu_audit.run.records import Setting
+from mfu_audit.run.steplog import Process
+from mfu_audit.run.units import counted
+
+_Log = dict[int, dict[int, tuple[str, Process]]]  # step -> rank -> its digest and who wrote it
+
+
+@dataclass(frozen=True)
+class DifferingRank:
+    rank: int
+    host_before: str
+    host_after: str
+
+
+@dataclass(frozen=True)
+class SettingConflict:
+    name: str
+    before: Setting
+    after: Setting
+    reason: str
+
+
+@dataclass(frozen=True)
+class FingerprintComparison:
+    verdict: str  # identical, different or incomparable
+    steps_compared: int
+    ranks_compared: int
+    first_step: int | None
+    ranks: tuple[DifferingRank, ...]  # those that differ at first_step
+    settings: tuple[SettingConflict, ...]
+    notes: tuple[Note, ...]
+
+
+def compare_fingerprints(before: Path, after: Path) -> FingerprintComparison:
+    (left, left_notes), (right, right_notes) = _read(before), _read(after)
+    notes = list(dict.fromkeys(left_notes + right_notes))
+    steps = sorted(step for step in left.keys() & right.keys() if left[step].keys() & right[step].keys())
+    if not steps:
+        raise AuditError(
+            f"{before} (steps {min(left)}-{max(left)}) and {after} (steps {min(right)}-{max(right)}) "
+            "have no step and rank in common"
+        )
+    if len(steps) < max(len(left), len(right)):
+        message = (
+            f"Only the {counted(len(steps), 'step')} in both logs were compared: {steps[0]} to {steps[-1]}."
+        )
+        notes.append(Note("partial-overlap", message))
+    compared = len({rank for step in steps for rank in left[step].keys() & right[step].keys()})
+
+    for step in steps:
+        pairs = [
+            (left[step][rank], right[step][rank]) for rank in sorted(left[step].keys() & right[step].keys())
+        ]
+        differing = [(one, other) for (digest, one), (its_twin, other) in pairs if digest != its_twin]
+        if differing:
+            break
+    else:
+        return FingerprintComparison("identical", len(steps), compared, None, (), (), tuple(notes))
+
+    conflicts = _conflicts(*differing[0])
+    if conflicts and step != steps[0]:
+        # These very processes agreed before, so the settings did not stand in the way until now.
+        earlier = steps[steps.index(step) - 1]
+        one, other = differing[0]
+        if all(
+            one.rank in log[earlier] and log[earlier][one.rank][1] is p
+            for log, p in ((left, one), (right, other))
+        ):
+            names = ", ".join(conflict.name for conflict in conflicts)
+            notes.append(
+                Note("settings-differ", f"Earlier steps agree, but these could matter later: {names}.")
+            )
+            conflicts = ()
+    if not conflicts and len(differing) == len(pairs) > 1:
+        message = "Every rank differs at once: look at the data, the code or the weights before any device."
+        notes.append(Note("all-ranks-differ", message))
+    ranks = tuple(DifferingRank(one.rank, one.host, other.host) for one, other in differing)
+    verdict = "incomparable" if conflicts else "different"
+    return FingerprintComparison(verdict, len(steps), compared, step, ranks, conflicts, tuple(notes))
+
+
+def _read(folder: Path) -> tuple[_Log, list[Note]]:
+    attempts, _, notes = read_run(folder, with_digests=True)
+    log: _Log = {}
+    for attempt in attempts:  # a step that was done again counts as it was done last
+        for process in attempt.processes:
+            for step, digest in process.digests.items():
+                log.setdefault(attempt.steps_before + step, {})[process.rank] = digest, process
+    if not log:
+        raise AuditError(f"{folder}: holds no fingerprints; record them with `mfu-audit watch --fingerprint`")
+    return log, notes
+
+
+def _conflicts(one: Process, other: Process) -> tuple[SettingConflict, ...]:
+    before, after = ({"world_size": p.start.world_size, **p.start.settings} for p in (one, other))
+    conflicts = [
+        SettingConflict(name, before[name], after[name], "differs between the runs")
+        for name in before
+        if name in after and before[name] != after[name]
+    ]
+    if not conflicts and before.get("device", "cpu") != "cpu":
+        for name, unsafe, reason in (
+            ("deterministic_algorithms", False, "call torch.use_deterministic_algorithms(True) in both runs"),
+            ("cudnn_benchmark", True, "set torch.backends.cudnn.benchmark = False in both runs"),
+        ):
+            if before.get(name) is unsafe:
+                conflicts.append(SettingConflict(name, unsafe, unsafe, reason))
+    return tuple(conflicts)

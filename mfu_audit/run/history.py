@@ -1,0 +1,200 @@
+"""From a folder of step logs to the account of the whole run."""
+
+from pathlib import Path
+
+import numpy as np
+
+from mfu_audit.run import ledger
+from mfu_audit.run.attempts import Attempt, group_attempts, missing_ranks_note
+from mfu_audit.run.checkpointing import assess_checkpointing
+from mfu_audit.run.corruption import find_suspects
+from mfu_audit.run.failures import OPEN, Ending, attempt_ending
+from mfu_audit.run.notes import Note
+from mfu_audit.run.result import CATEGORIES, AttemptSummary, Failure, History, Series
+from mfu_audit.run.series import slowness_series, step_time_series, timeline_series
+from mfu_audit.run.slowness import Slowness, find_slowness, slow_hosts, summarize_pauses
+from mfu_audit.run.steplog import read_step_logs
+from mfu_audit.run.units import counted
+
+
+def read_run(folder: Path, *, with_digests: bool = False) -> tuple[list[Attempt], list[Ending], list[Note]]:
+    """The attempts of the folder's latest run, and how each ended."""
+    logs = read_step_logs(folder, with_digests=with_digests)
+    attempts = group_attempts(folder, logs)
+    endings = [attempt_ending(attempt, is_last=attempt is attempts[-1]) for attempt in attempts]
+    # Starting from nothing after an end that was no failure is a new run, not a restart.
+    first = max(
+        index
+        for index, attempt in enumerate(attempts)
+        if index == 0 or (attempt.steps and attempt.steps_before == 0 and not endings[index - 1].failed)
+    )
+    notes = logs.notes + missing_ranks_note(attempts[first:])
+    if first:
+        message = (
+            f"The folder also holds an earlier run ({counted(first, 'start')}), which is left out: "
+            "it did not fail, and the next start did not resume from it."
+        )
+        notes.append(Note("earlier-run", message))
+    return attempts[first:], endings[first:], notes
+
+
+def build_history(folder: Path) -> History:
+    attempts, endings, notes = read_run(folder)
+    slowness = [find_slowness(attempt, index) for index, attempt in enumerate(attempts)]
+    normals = _normal_steps(attempts, slowness)
+    lost_steps = _lost_steps(attempts, endings[-1])
+    ledgers = [
+        ledger.step_rows(attempt, normals[attempt.world_size], slow.lag_us, lost)
+        for attempt, slow, lost in zip(attempts, slowness, lost_steps, strict=True)
+    ]
+    rows, starts_us = _lay_out(attempts, ledgers)
+    totals_us = rows.sum(axis=0)
+    wall_s = int(totals_us.sum()) / 1e6
+    ledger_s = {name: int(us) / 1e6 for name, us in zip(CATEGORIES, totals_us, strict=True)}
+    starts_s = [start_us / 1e6 for start_us in starts_us]
+
+    failures = [
+        _failure(index, attempts, ending, ledgers, starts_us, lost_steps[index])
+        for index, ending in enumerate(endings)
+        if ending.failed
+    ]
+    mtbf_s = wall_s / len(failures) if failures else None
+    latest = next((attempt for attempt in reversed(attempts) if attempt.steps), attempts[-1])
+    normal = normals[latest.world_size]
+    step_s = normal.time_us / 1e6 if normal else None
+    checkpointing, checkpoint_notes = assess_checkpointing(attempts, ledgers, failures, mtbf_s, step_s)
+    suspects, norm_notes = find_suspects(attempts)
+    slow_ranks = sorted((rank for slow in slowness for rank in slow.slow_ranks), key=lambda rank: -rank.lag_s)
+    stepping_s = ledger_s["productive"] + ledger_s["slowed"] + ledger_s["lost_work"]
+
+    return History(
+        start_unix_s=attempts[0].start_us / 1e6,
+        wall_s=wall_s,
+        ledger_s=ledger_s,
+        goodput=ledger_s["productive"] / wall_s if wall_s else 0.0,
+        world_size=latest.world_size,
+        ranks_seen=len(latest.processes),
+        last_step=latest.steps_before + latest.steps,
+        lost_steps=sum(lost_steps),
+        normal_step_s=step_s,
+        mtbf_s=mtbf_s,
+        attempts=tuple(map(_summary, range(len(attempts)), attempts, endings, starts_s, lost_steps)),
+        failures=tuple(failures),
+        checkpointing=checkpointing,
+        slow_ranks=tuple(slow_ranks),
+        slow_hosts=slow_hosts(slow_ranks),
+        pauses=summarize_pauses([pause for slow in slowness for pause in slow.pauses], stepping_s),
+        corruption_suspects=suspects,
+        notes=(*notes, *_caveats(attempts, endings[-1], slowness), *checkpoint_notes, *norm_notes),
+        series=Series(
+            timeline_series(rows), step_time_series(attempts, starts_s), slowness_series(attempts, starts_s)
+        ),
+    )
+
+
+def _normal_steps(attempts: list[Attempt], slowness: list[Slowness]) -> dict[int, ledger.NormalStep | None]:
+    """One for each world size, since a job that goes on with fewer ranks has another step."""
+    normals = {}
+    for world_size in {attempt.world_size for attempt in attempts}:
+        alike = [index for index, attempt in enumerate(attempts) if attempt.world_size == world_size]
+        normals[world_size] = ledger.normal_step(
+            [attempts[i] for i in alike], [slowness[i].lag_us for i in alike]
+        )
+    return normals
+
+
+def _lost_steps(attempts: list[Attempt], last_ending: Ending) -> list[int]:
+    """For each attempt, its steps beyond the earliest point from which a later attempt trained."""
+    latest = max((index for index, attempt in enumerate(attempts) if attempt.steps), default=0)
+    final = attempts[latest]
+    kept_to = final.steps_before + final.steps
+    if last_ending.failed or latest < len(attempts) - 1:
+        kept_to = final.steps_before + max(
+            (save.step for save in final.checkpoints if save.complete), default=0
+        )
+    lost = []
+    for attempt in reversed(attempts):
+        lost.append(min(attempt.steps, max(0, attempt.steps_before + attempt.steps - kept_to)))
+        if attempt.steps:
+            kept_to = min(kept_to, attempt.steps_before)
+    return lost[::-1]
+
+
+def _lay_out(attempts: list[Attempt], ledgers: list[ledger.StepRows]) -> tuple[ledger.Rows, list[int]]:
+    """All rows of the run in order, and when each attempt starts."""
+    rows, starts_us, now_us = [], [], 0
+    for index, (attempt, steps) in enumerate(zip(attempts, ledgers, strict=True)):
+        is_last = index == len(attempts) - 1
+        last_step_us = attempt.start_us + int(attempt.step_us.sum())
+        # Never negative, though the next attempt's clock may be behind.
+        after_us = max(0, (attempt.stop_us if is_last else attempts[index + 1].start_us) - last_step_us)
+        save_us = min(after_us, ledger.final_save_us(attempt))
+        shuts_down = is_last and (attempt.steps or index == 0)
+        parts = [
+            ledger.single_row(ledger.RESTART if index else ledger.STARTUP_SHUTDOWN, steps.warm_up_us),
+            steps.rows,
+            ledger.single_row(ledger.CHECKPOINT, save_us),
+            ledger.single_row(ledger.STARTUP_SHUTDOWN if shuts_down else ledger.RESTART, after_us - save_us),
+        ]
+        starts_us.append(now_us)
+        now_us += sum(int(part.sum()) for part in parts)
+        rows += parts
+    return np.vstack(rows), starts_us
+
+
+def _failure(
+    index: int,
+    attempts: list[Attempt],
+    ending: Ending,
+    ledgers: list[ledger.StepRows],
+    starts_us: list[int],
+    lost_steps: int,
+) -> Failure:
+    attempt = attempts[index]
+    stopped_us = starts_us[index] + int(attempt.step_us.sum())
+    restart_s = None
+    if index + 1 < len(attempts):
+        restart_s = (starts_us[index + 1] + ledgers[index + 1].warm_up_us - stopped_us) / 1e6
+    return Failure(
+        attempt=index,
+        kind=ending.kind,
+        rank=ending.process.rank if ending.process else None,
+        host=ending.process.host if ending.process else None,
+        evidence=ending.evidence,
+        time_s=stopped_us / 1e6,
+        last_step=attempt.steps_before + attempt.steps,
+        lost_steps=lost_steps,
+        lost_s=int(ledgers[index].rows[:, ledger.LOST_WORK].sum()) / 1e6,
+        restart_s=restart_s,
+    )
+
+
+def _summary(index: int, attempt: Attempt, ending: Ending, start_s: float, lost: int) -> AttemptSummary:
+    return AttemptSummary(
+        attempt=index,
+        start_s=start_s,
+        duration_s=(attempt.stop_us - attempt.start_us) / 1e6,
+        world_size=attempt.world_size,
+        resumed_from_step=attempt.steps_before,
+        resume_basis=attempt.resume_basis,
+        steps=attempt.steps,
+        lost_steps=lost,
+        outcome="failed" if ending.failed else ending.kind,
+    )
+
+
+def _caveats(attempts: list[Attempt], last_ending: Ending, slowness: list[Slowness]) -> list[Note]:
+    notes = []
+    if last_ending.kind == OPEN:
+        message = "The logs have no end: the job is still running, or was killed along with `watch`."
+        notes.append(Note("open-run", message))
+    if any(attempt.steps and attempt.resume_basis == "assumed" for attempt in attempts):
+        message = (
+            "Neither the optimizer's step count nor a loaded checkpoint shows where a restart resumed. "
+            "The last complete save is assumed, else step 0, so the lost steps may be wrong."
+        )
+        notes.append(Note("assumed-resume", message))
+    if any(len(attempt.processes) > 1 for attempt in attempts) and not any(s.judged for s in slowness):
+        message = "Too few steps outside saves, for how much they vary, to tell a slow rank from chance."
+        notes.append(Note("too-few-steps", message))
+    return notes

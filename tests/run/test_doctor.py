@@ -1,0 +1,130 @@
+import json
+import shutil
+import subprocess
+from itertools import chain
+
+import pytest
+
+from mfu_audit.collect.doctor.nvml import Nvml
+from mfu_audit.render.run.doctor import doctor_text
+from mfu_audit.run.doctor import RankReading, diagnose
+from tests.run.cli import call, launch, torchrun
+
+# The command, on a rank 1 whose matmuls are slow and get one element wrong, always the same way.
+FAULTY_DEVICE = """
+import os, time, torch
+from mfu_audit.cli.app import main
+
+def faulty(left, right, matmul=torch.matmul):
+    time.sleep(0.03)
+    product = matmul(left, right)
+    product[5, 7] += 1
+    return product
+
+if os.environ["RANK"] == "1":
+    torch.matmul = faulty
+main()
+"""
+
+
+def cluster(**faults_of_rank_9):
+    healthy = {"device": "H100", "on_gpu": True, "matmuls": 500, "all_reduce_gb_per_s": 350.0}
+    healthy |= {"within_host_gb_per_s": 300.0, "between_hosts_gb_per_s": 45.0, "throttling": ()}
+    healthy |= {"ecc_corrected": 3, "ecc_uncorrected": 0, "pair_sums_right": (True,) * 4}
+    return [
+        RankReading(
+            rank=rank,
+            host=f"node{rank // 8}",
+            **healthy | {"matmul_tflops": 650.0 + rank} | (faults_of_rank_9 if rank == 9 else {}),
+        )
+        for rank in range(32)
+    ]
+
+
+def test_a_healthy_cluster_passes():
+    diagnosis = diagnose(cluster())
+    assert (diagnosis.healthy, diagnosis.notes) == (True, ())
+    assert "No rank stands out" in doctor_text(diagnosis)
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        ({"matmul_tflops": 540.0}, "matmul_slow"),
+        ({"wrong_matmuls": 1}, "matmul_wrong"),
+        ({"between_hosts_gb_per_s": 22.0}, "link_slow"),
+        ({"within_host_gb_per_s": 25.0}, "link_slow"),
+        ({"pair_sums_right": (False,) * 4}, "all_reduce_wrong"),
+        ({"ecc_uncorrected": 1}, "ecc"),
+        ({"row_remap_needed": True}, "ecc"),
+        ({"throttling": ("power brake",)}, "throttling"),
+        ({"error": "RuntimeError: CUDA error", "matmul_tflops": None}, "device_error"),
+        ({"device": "cpu", "on_gpu": False, "matmul_tflops": 0.1}, "device_error"),
+    ],
+)
+def test_each_fault_names_its_rank_and_host(fault, check):
+    diagnosis = diagnose(cluster(**fault))
+    assert [(p.check, p.rank, p.host) for p in diagnosis.problems] == [(check, 9, "node1")]
+    assert "FAIL  rank 9 (node1)" in doctor_text(diagnosis)
+
+
+def test_an_older_kind_of_gpu_is_not_slow():
+    assert diagnose(cluster(device="A100", matmul_tflops=260.0)).healthy
+
+
+@pytest.mark.parametrize("size", range(1, 10))
+def test_each_rank_meets_both_neighbours_and_one_at_a_time(size):
+    pytest.importorskip("torch")
+    from mfu_audit.collect.doctor.links import pair_rounds
+
+    rounds = pair_rounds([list(range(size))])
+    assert all(len(set(chain(*pairs))) == 2 * len(pairs) for pairs in rounds)
+    met = list(chain(*chain(*rounds)))
+    assert [met.count(rank) for rank in range(size)] == [min(size - 1, 2)] * size
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_nvml_through_a_stand_in_library(tmp_path):
+    (tmp_path / "nvml.c").write_text("""
+        #include <string.h>
+        static int gpu;
+        int nvmlInit_v2(void) { return 0; }
+        int nvmlDeviceGetHandleByUUID(const char *id, void **out) { *out = &gpu; return strcmp(id, "GPU-7"); }
+        int nvmlDeviceGetTotalEccErrors(void *device, int kind, int counter, unsigned long long *out) {
+            *out = kind ? 2 : 1ULL << 33; return device != &gpu || counter; }
+        int nvmlDeviceGetCurrentClocksThrottleReasons(void *device, unsigned long long *out) {
+            *out = 0x1 | 0x4 | 0x40; return 0; }
+        int nvmlDeviceGetRemappedRows(void *device, int *a, int *b, int *c, int *d) { return 3; }
+    """)
+    library = str(tmp_path / "nvml.so")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, tmp_path / "nvml.c"], check=True)
+    gpu = Nvml.open("GPU-7", library)
+    assert gpu.memory_health() == {"ecc_corrected": 2**33, "ecc_uncorrected": 2, "row_remap_needed": None}
+    assert gpu.throttling() == ["thermal slowdown (hardware)"]  # not idleness, nor the power cap
+    assert Nvml.open("GPU-8", library) is None and Nvml.open("GPU-7", str(tmp_path / "absent.so")) is None
+
+
+def test_one_healthy_process_exits_0(monkeypatch, capfd):
+    pytest.importorskip("torch")
+    code, out, _ = call(monkeypatch, capfd, "doctor", "--seconds", "0.1", "--json", "-")
+    report = json.loads(out)
+    assert (code, report["healthy"], report["notes"][0]["code"]) == (0, True, "one-rank")
+    assert report["ranks"][0]["matmul_tflops"] > 0
+
+
+def test_a_faulty_rank_under_torchrun_is_named_with_exit_1(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "faulty.py").write_text(FAULTY_DEVICE)
+    done = launch(
+        *torchrun(), tmp_path / "faulty.py", "doctor", "--seconds=0.5", "--json", tmp_path / "out.json"
+    )
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert done.returncode == 1 and f"FAIL  rank 1 ({report['ranks'][1]['host']})" in done.stdout
+    assert {(p["check"], p["rank"]) for p in report["problems"]} == {("matmul_wrong", 1), ("matmul_slow", 1)}
+    assert report["all_reduce_gb_per_s"] > 0 and report["ranks"][0]["pair_sums_right"] == [True]
+
+
+@pytest.mark.slow
+def test_three_healthy_ranks_pass():
+    done = launch(*torchrun(3), "-m", "mfu_audit", "doctor", "--seconds=3")
+    assert done.returncode == 0 and "No rank stands out" in done.stdout, done.stdout + done.stderr
