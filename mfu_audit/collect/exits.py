@@ -1,0 +1,45 @@
+"""Work that must be done when the job's process ends."""
+
+import atexit
+import contextlib
+import multiprocessing.util
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+from mfu_audit.collect.safety import harmless
+
+
+def at_exit(callback: Callable[[], object]) -> None:
+    """Call `callback` once as this process ends, unless a signal or os._exit ends it. Not in its forks."""
+    pending = {os.getpid()}
+
+    def run() -> None:
+        if os.getpid() in pending:
+            pending.clear()
+            with harmless("finish"):
+                callback()
+
+    atexit.register(run)
+    multiprocessing.util.Finalize(None, run, exitpriority=100)  # forked workers skip atexit
+
+
+@contextlib.contextmanager
+def termination_deferred() -> Iterator[None]:
+    """Let a short piece of work end before a SIGTERM, such as torchrun's when another rank has failed."""
+    if threading.current_thread() is not threading.main_thread() or _handles_sigterm():
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if caught:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _handles_sigterm() -> bool:
+    return signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL

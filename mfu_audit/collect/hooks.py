@@ -1,0 +1,62 @@
+"""How a launch tells the job's Python processes what to load, and how they answer.
+
+A hook is a module with `install(settings: dict) -> None`. That is called as Python starts, in every
+process of the job: launchers and loader workers too. So it should only call `after_import`.
+"""
+
+import base64
+import contextlib
+import importlib
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mfu_audit.collect.safety import harmless
+
+# DeepSpeed's launcher passes variables that start with PYTHON to other nodes, through a shell.
+VARIABLE = "PYTHON_MFU_AUDIT_HOOKS"
+BOOT_FOLDER = Path(__file__).resolve().parent / "boot"
+
+_note_files: list[str] = []
+
+
+def _read(environment: Mapping[str, str]) -> list[dict[str, Any]]:
+    packed = environment.get(VARIABLE)
+    return list(json.loads(zlib.decompress(base64.urlsafe_b64decode(packed)))) if packed else []
+
+
+def environment_with(entry: str, settings: Mapping[str, Any], note_file: Path) -> dict[str, str]:
+    """This process's environment, plus what makes each Python load the hook `entry`."""
+    hooks = [*_read(os.environ), {"entry": entry, "settings": dict(settings), "notes": str(note_file)}]
+    packed = base64.urlsafe_b64encode(zlib.compress(json.dumps(hooks).encode())).decode()
+    path = os.pathsep.join(filter(None, [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, VARIABLE: packed, "PYTHONPATH": path}
+
+
+def load() -> None:
+    hooks = _read(os.environ)
+    _note_files[:] = [hook["notes"] for hook in hooks]
+    post_note("loaded")
+    for hook in hooks:
+        with harmless(f"load {hook['entry']}"):
+            importlib.import_module(hook["entry"]).install(hook["settings"])
+
+
+def post_note(event: str, **fields: Any) -> None:
+    """Tell the launch something, for its closing message. From another node, the note is lost."""
+    line = json.dumps({"event": event, **fields}) + "\n"
+    for note_file in _note_files:
+        with contextlib.suppress(OSError), Path(note_file).open("a") as out:
+            out.write(line)
+
+
+def read_notes(note_file: Path) -> list[dict[str, Any]]:
+    notes = []
+    with contextlib.suppress(OSError):  # the job may have cleared the temporary folder
+        for line in note_file.read_text().splitlines():
+            with contextlib.suppress(ValueError):
+                notes.append(json.loads(line))
+    return notes

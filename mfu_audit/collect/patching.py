@@ -1,0 +1,113 @@
+"""Watches calls in the job without changing them.
+
+An observer takes the call's own arguments and returns a context manager to hold around the call, or
+None. Whatever it does, the real function runs exactly once, and its result or exception gets through.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from mfu_audit.collect.imports import after_import
+from mfu_audit.collect.safety import report_failure
+
+Observer = Callable[..., AbstractContextManager[object] | None]
+
+_set_compile_callback = torch._C._dynamo.eval_frame.set_eval_frame
+
+
+def observed(function: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+    """`function` with `observer` around each call, except those that torch.compile puts in a graph."""
+    doing = f"observe {getattr(function, '__qualname__', 'a call')}"
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        # Between two compiled graphs, torch.compile would try to compile the observer too.
+        callback = _set_compile_callback(None)
+        try:
+            context = _enter(doing, observer, args, kwargs)
+        finally:
+            _set_compile_callback(callback)
+        if context is None:
+            return function(*args, **kwargs)
+        error = None
+        try:
+            return function(*args, **kwargs)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            callback = _set_compile_callback(None)
+            try:
+                _leave(doing, context, error)
+            finally:
+                error = None  # or this frame and the exception would keep each other's tensors alive
+                _set_compile_callback(callback)
+
+    return call
+
+
+def _enter(
+    doing: str, observer: Observer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> AbstractContextManager[object] | None:
+    try:
+        context = observer(*args, **kwargs)
+        if context is not None:
+            context.__enter__()
+        return context
+    except Exception as error:
+        report_failure(doing, error)
+        return None
+
+
+def _leave(doing: str, context: AbstractContextManager[object], error: BaseException | None) -> None:
+    try:
+        if error is None:
+            context.__exit__(None, None, None)
+        else:
+            context.__exit__(type(error), error, error.__traceback__)
+    except Exception as ours:
+        report_failure(doing, ours)
+
+
+def observe(target: str, observer: Observer) -> None:
+    """Observe "module:function" or "module:Class.method" from when the job imports that module.
+
+    A target that this version of the library lacks is passed over.
+    """
+    module_name, _, path = target.partition(":")
+    after_import(module_name, lambda module: _patch(module, path, observer))
+
+
+def _patch(module: ModuleType, path: str, observer: Observer) -> None:
+    class_name, _, name = path.rpartition(".")
+    owner = getattr(module, class_name, None) if class_name else module
+    if owner is None or not hasattr(owner, name):
+        return
+    original = getattr(owner, name)
+    replacement = observed(original, observer)
+    if class_name:
+        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        setattr(owner, name, staticmethod(replacement) if is_static else replacement)
+        return
+    for other in list(sys.modules.values()):  # wherever `from module import function` has put it
+        if issubclass(type(other), ModuleType):
+            names = object.__getattribute__(other, "__dict__")  # without waking a lazy module
+            if names.get(name) is original:
+                names[name] = replacement
+
+
+def _keep_out_of_graphs(eval_frame: ModuleType) -> None:
+    # All observed calls share this code. After a graph break it runs as plain Python, and so is seen.
+    eval_frame.skip_code(observed(print, print).__code__)
+
+
+after_import("torch._dynamo.eval_frame", _keep_out_of_graphs)

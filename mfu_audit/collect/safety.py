@@ -1,0 +1,29 @@
+"""Whatever goes wrong in the collector is one line on standard error, and the job goes on."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+_failed: set[str] = set()
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(Exception):  # standard error may be closed, or replaced by anything
+        sys.stderr.write(f"mfu-audit: {message}\n")
+        sys.stderr.flush()
+
+
+@contextlib.contextmanager
+def harmless(doing: str) -> Iterator[None]:
+    """Swallow an error of ours, and report it the first time that it happens while `doing` this."""
+    try:
+        yield
+    except Exception as error:
+        report_failure(doing, error)
+
+
+def report_failure(doing: str, error: Exception) -> None:
+    if doing not in _failed:
+        _failed.add(doing)
+        cause = str(error).partition("\n")[0]
+        say(f"could not {doing} ({type(error).__name__}: {cause}); the job goes on")
