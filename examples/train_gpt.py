@@ -74,6 +74,8 @@ def parse_args() -> argparse.Namespace:
         parser.error("--freeze does not go with --parallel tp")
     if args.parallel == "pp" and (args.accumulate > 1 or args.batch % args.microbatches):
         parser.error("a pipeline needs --accumulate 1, and a --batch that --microbatches divides")
+    if args.schedule == "zero-bubble" and args.checkpointing in ("reentrant", "selective"):
+        parser.error("zero-bubble splits the backward, which only --checkpointing non-reentrant allows")
     if args.steps <= WARMUP_STEPS + (args.trace_steps + 2 if args.trace else 0):
         parser.error("--steps leaves no step to time after warm-up and --trace")
     return args

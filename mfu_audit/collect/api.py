@@ -1,0 +1,123 @@
+"""Recording from inside a training loop."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mfu_audit.collect.recording.entry import raise_device_buffer
+from mfu_audit.collect.recording.options import (
+    DEFAULT_OUT,
+    DEFAULT_SKIP,
+    DEFAULT_STEPS,
+    OptionError,
+    Options,
+    PathLike,
+    check_options,
+)
+from mfu_audit.collect.safety import harmless, say
+
+if TYPE_CHECKING:
+    from mfu_audit.collect.recording.session import Session
+
+Batch = TypeVar("Batch")
+
+
+class Recorder:
+    """What `profile` gives. It records between `__enter__` and `__exit__`."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._session: Session | None = None
+        self._steps = 0
+
+    def __enter__(self) -> "Recorder":
+        self._steps = 0
+        with harmless("start recording"):
+            raise_device_buffer()
+            from mfu_audit.collect.recording import capture
+            from mfu_audit.collect.recording.session import Session
+
+            capture.prepare()
+            capture.find_earlier_profilers()
+            self._session = Session(self._options)
+            self._session.edge(0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        session, self._session = self._session, None
+        if session and (why := session.close()) and session.speaks:
+            why = _in_keywords(why) if self._steps else "recorder.step() was never called"
+            say(f"nothing was recorded: {why}")
+
+    def step(self) -> None:
+        """Call this at the end of each training step, on every rank."""
+        self._steps += 1
+        if self._session:
+            self._session.edge(self._steps)
+
+    def batches(self, iterable: Iterable[Batch]) -> Iterator[Batch]:
+        """The same batches, with the time spent waiting for each labelled as the loader's."""
+        with self._loading():
+            iterator = iter(iterable)
+        while True:
+            try:
+                yield self._next(iterator)  # no variable here keeps the batch alive
+            except StopIteration:
+                return
+
+    def _next(self, iterator: Iterator[Batch]) -> Batch:
+        with self._loading():
+            return next(iterator)
+
+    def _loading(self) -> contextlib.AbstractContextManager[None]:
+        if self._session is None:
+            return contextlib.nullcontext()
+        from mfu_audit.collect.recording.labels import label
+
+        return label("dataloader") or contextlib.nullcontext()
+
+
+def profile(
+    out: PathLike = DEFAULT_OUT,
+    *,
+    skip: int = DEFAULT_SKIP,
+    steps: int = DEFAULT_STEPS,
+    ranks: str | Iterable[int] | None = None,
+    trigger: PathLike | None = None,
+    model_flops: float | None = None,
+    model_config: PathLike | Mapping[str, Any] | None = None,
+    tokens: int | None = None,
+    seq_len: int | None = None,
+) -> Recorder:
+    """Record `steps` steps of a training loop, after the first `skip`, in a new subfolder of `out`.
+
+        with mfu_audit.profile("traces/") as recorder:
+            for batch in recorder.batches(loader):
+                ...
+                recorder.step()
+
+    The options are those of `mfu-audit profile`. A bad one raises ValueError here; after that, no
+    failure of the recording reaches the loop.
+    """
+    try:
+        options = check_options(
+            out=out,
+            skip=skip,
+            steps=steps,
+            ranks=ranks,
+            trigger=trigger,
+            model_flops=model_flops,
+            model_config=model_config,
+            tokens=tokens,
+            seq_len=seq_len,
+        )
+    except OptionError as error:
+        raise ValueError(_in_keywords(str(error))) from None
+    return Recorder(options)
+
+
+def _in_keywords(message: str) -> str:
+    """Turns "--seq-len 0" into "seq_len=0"."""
+    message = re.sub(r"(?<!\S)(--[a-z-]+) (?=-?\d)", r"\1=", message)
+    return re.sub(r"(?<!\S)--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), message)

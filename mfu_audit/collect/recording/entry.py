@@ -1,0 +1,45 @@
+"""`mfu-audit profile`, inside each Python process of the job."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from mfu_audit.collect.hooks import post_note
+from mfu_audit.collect.imports import after_import
+
+
+def install(settings: dict[str, Any]) -> None:
+    raise_device_buffer()
+    after_import("torch", lambda torch: _attach(settings))
+
+
+def raise_device_buffer() -> None:
+    """Kineto stops collecting at 128 MB, unless a file says otherwise. The user's own file stays in force."""
+    if not Path("/etc/libkineto.conf").exists():
+        os.environ.setdefault("KINETO_CONFIG", str(Path(__file__).with_name("kineto.conf")))
+
+
+def _attach(settings: dict[str, Any]) -> None:
+    from mfu_audit.collect.exits import at_exit
+    from mfu_audit.collect.recording.capture import prepare
+    from mfu_audit.collect.recording.options import Options
+    from mfu_audit.collect.recording.session import Session
+    from mfu_audit.collect.steps import after_each_step
+
+    session: Session | None = None
+
+    def finish(ended: Session) -> None:
+        if why := ended.close():
+            post_note("missed", why=why, is_recorded_rank=ended.is_recorded_rank)
+
+    def edge(step: int) -> None:
+        nonlocal session
+        if session is None:  # only now is it certain that this process trains
+            started = session = Session(Options(**settings["options"]), settings["launched_us"])
+            at_exit(lambda: finish(started))
+            post_note("stepped")
+        session.edge(step)
+
+    post_note("imported torch")
+    prepare()
+    after_each_step(edge)

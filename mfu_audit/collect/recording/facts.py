@@ -1,0 +1,104 @@
+"""The job's settings that a trace does not show, for the side file."""
+
+import os
+import resource
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mfu_audit.collect.identity import is_distributed
+from mfu_audit.collect.patching import observe
+from mfu_audit.collect.recording import labels
+from mfu_audit.collect.safety import harmless
+
+DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+FRAMEWORKS = {
+    "transformers": "transformers",
+    "accelerate": "accelerate",
+    "lightning": "lightning",
+    "pytorch_lightning": "lightning",
+    "deepspeed": "deepspeed",
+    "megatron": "megatron",
+    "torchtitan": "torchtitan",
+    "transformer_engine": "transformer_engine",
+}
+SCHEDULES = "torch.distributed.pipelining.schedules"
+
+_seen: dict[str, Any] = {}
+
+
+def install() -> None:
+    observe("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", _see_loader)
+    observe("torch.nn.parallel.distributed:DistributedDataParallel._pre_forward", _see_ddp)
+    observe(f"{SCHEDULES}:PipelineScheduleSingle.step", _see_pipeline)
+    observe(f"{SCHEDULES}:PipelineScheduleMulti.step", _see_pipeline)
+
+
+def at_start(cuda_device: int | None) -> dict[str, Any]:
+    _seen.clear()
+    facts: dict[str, Any] = {
+        "torch": str(torch.__version__),
+        "frameworks": sorted({name for module, name in FRAMEWORKS.items() if module in sys.modules}),
+        "cpu_count": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+    }
+    with harmless("list the process groups"):
+        facts["groups"] = _groups()
+    with harmless("read the peak memory"):  # before the profiler adds its own
+        facts["peak_memory_bytes"], facts["total_memory_bytes"] = _memory_bytes(cuda_device)
+    return facts
+
+
+def seen() -> dict[str, Any]:
+    """The settings of what ran during the capture."""
+    return {"loaders": [], **_seen}
+
+
+def _groups() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": group.group_name,
+            "description": group.group_desc,
+            "ranks": dist.get_process_group_ranks(group),
+            "backend": str(dist.get_backend(group)),
+        }
+        for group in (list(dist.distributed_c10d._world.pg_map) if is_distributed() else [])
+    ]
+
+
+def _memory_bytes(cuda_device: int | None) -> tuple[int, int]:
+    if cuda_device is not None:
+        total = torch.cuda.get_device_properties(cuda_device).total_memory
+        return torch.cuda.max_memory_allocated(cuda_device), total
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _see_loader(iterator: Any) -> None:
+    if labels.is_on():
+        loader = {
+            "num_workers": iterator._num_workers,
+            "pin_memory": bool(iterator._pin_memory),
+            "prefetch_factor": getattr(iterator, "_prefetch_factor", None),
+            "persistent_workers": bool(iterator._persistent_workers),
+            "batch_size": getattr(iterator._index_sampler, "batch_size", None),
+        }
+        if loader not in _seen.setdefault("loaders", []):
+            _seen["loaders"].append(loader)
+
+
+def _see_ddp(ddp: Any, *_: Any, **__: Any) -> None:
+    if labels.is_on():
+        _seen["ddp_bucket_mb"] = ddp.bucket_bytes_cap / 2**20
+
+
+def _see_pipeline(schedule: Any, *_: Any, **__: Any) -> None:
+    if labels.is_on():
+        stages = getattr(schedule, "_stages", None) or [schedule._stage]
+        _seen["pipeline"] = {
+            "schedule": type(schedule).__name__.removeprefix("Schedule"),
+            "stages": stages[0].num_stages,
+            "microbatches": schedule._n_microbatches,
+            "local_stages": [stage.stage_index for stage in stages],
+        }

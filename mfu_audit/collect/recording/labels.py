@@ -1,0 +1,132 @@
+"""Names in the trace for what torch leaves blank. Outside a capture, each observer returns at once."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from mfu_audit.collect.calls import observe_checkpoint_saves, observe_collective_waits
+from mfu_audit.collect.patching import Observer, observe, observed
+
+CLIPPERS = (
+    "torch.nn.utils.clip_grad:clip_grad_norm_",
+    "torch.nn.utils.clip_grad:clip_grad_value_",
+    "torch.nn.utils.clip_grad:_get_total_norm",
+    "torch.nn.utils.clip_grad:_clip_grads_with_norm_",
+    "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_",
+    "deepspeed.runtime.utils:clip_grad_norm_",
+    "megatron.core.optimizer.optimizer:MegatronOptimizer.clip_grad_norm",
+)
+# Each of these calls `ctx.run_function` again in its backward.
+REENTRANT_CHECKPOINTS = (
+    "torch.utils.checkpoint:CheckpointFunction.backward",
+    "deepspeed.runtime.activation_checkpointing.checkpointing:CheckpointFunction.backward",
+    "megatron.core.tensor_parallel.random:CheckpointFunction.backward",
+    "transformer_engine.pytorch.distributed:_CheckpointFunction.backward",
+)
+STAGE = "torch.distributed.pipelining.stage:_PipelineStageBase"
+
+_is_on = False
+_open: list["_Label"] = []
+_collecting: list["_Label"] = []
+
+
+class _Label:
+    def __init__(self, name: str) -> None:
+        # Unlike record_function this is no operator, so selective checkpointing does not trip over it.
+        self._record = torch._C._profiler._RecordFunctionFast(f"mfu_audit::{name}")
+
+    def __enter__(self) -> None:
+        self._record.__enter__()
+        _open.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ValueError):  # the capture's end has closed it
+            _open.remove(self)
+            self._record.__exit__(None, None, None)
+
+
+def is_on() -> bool:
+    return _is_on
+
+
+def label(name: str) -> _Label | None:
+    """A context that shows as `mfu_audit::name`, on threads that are being recorded."""
+    return _Label(name) if _is_on and torch._C._autograd._profiler_enabled() else None
+
+
+def switch_on() -> None:
+    global _is_on
+    _is_on = True
+    gc.callbacks.append(_label_collection)
+
+
+def switch_off() -> None:
+    global _is_on
+    _is_on = False
+    with contextlib.suppress(ValueError):
+        gc.callbacks.remove(_label_collection)
+    for still_open in reversed(_open.copy()):
+        still_open.__exit__()
+
+
+def install() -> None:
+    observe_checkpoint_saves(_named("checkpoint"))
+    observe_collective_waits(_named("wait"))
+    for target in CLIPPERS:
+        observe(target, _named("clip_grad"))
+    observe("torch.utils.data.dataloader:DataLoader.__iter__", _named("dataloader"))  # starts the workers
+    for target in REENTRANT_CHECKPOINTS:
+        observe(target, _label_reentrant)
+    observe("torch.utils.checkpoint:_CheckpointFrame.__init__", _label_non_reentrant)
+    observe(f"{STAGE}.forward_one_chunk", _label_forward)
+    observe(f"{STAGE}.backward_one_chunk", _label_backward)
+    observe(f"{STAGE}.backward_weight_one_chunk", _label_weights)
+
+
+def _named(name: str) -> Observer:
+    return lambda *_, **__: label(name)
+
+
+def _label_collection(phase: str, info: dict[str, int]) -> None:
+    if phase == "stop":
+        while _collecting:
+            _collecting.pop().__exit__()
+    elif pause := label("gc"):
+        pause.__enter__()
+        _collecting.append(pause)
+
+
+def _as_recomputation(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Not `function` itself: functools.wraps would copy a module's attributes.
+    return observed(lambda *args, **kwargs: function(*args, **kwargs), _named("recompute"))
+
+
+def _label_reentrant(ctx: Any, *_: Any) -> None:
+    if _is_on:
+        ctx.run_function = _as_recomputation(ctx.run_function)
+
+
+def _label_non_reentrant(frame: Any, *_: Any, **__: Any) -> contextlib.AbstractContextManager[None] | None:
+    @contextlib.contextmanager
+    def once_built() -> Iterator[None]:
+        yield
+        frame.recompute_fn = _as_recomputation(frame.recompute_fn)
+
+    return once_built() if _is_on else None
+
+
+def _label_forward(stage: Any, fwd_chunk_id: int, *_: Any, **__: Any) -> _Label | None:
+    return label(f"stage {stage.stage_index}F{fwd_chunk_id}")
+
+
+def _label_backward(
+    stage: Any, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, *_: Any, **__: Any
+) -> _Label | None:
+    return label(f"stage {stage.stage_index}{'B' if full_backward else 'I'}{bwd_chunk_id}")
+
+
+def _label_weights(stage: Any, bwd_chunk_id: int, *_: Any, **__: Any) -> _Label | None:
+    return label(f"stage {stage.stage_index}W{bwd_chunk_id}")

@@ -1,0 +1,62 @@
+"""`mfu-audit profile`, outside the job: runs it, then says what came of it."""
+
+import dataclasses
+import shlex
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from mfu_audit.collect import launch
+from mfu_audit.collect.recording.options import Options
+from mfu_audit.collect.safety import say
+
+ENTRY = "mfu_audit.collect.recording.entry"
+
+
+def profile_command(command: Sequence[str], options: Options) -> NoReturn:
+    out = Path(options.out)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out, prefix=".").close()
+    except OSError as error:
+        say(f"{out}: cannot write: {error.strerror}. The job runs all the same; --out sets the folder")
+    earlier = _launches(out)
+    settings = {"options": dataclasses.asdict(options), "launched_us": time.time_ns() // 1000}
+    outcome = launch.run(command, ENTRY, settings)
+
+    folders = {Path(note["folder"]) for note in outcome.noted("captured")}
+    if not outcome.noted("stepped"):  # the ranks may all be on other nodes
+        folders = _launches(out) - earlier
+    for folder in sorted(folders):
+        say(f"next, run: mfu-audit report {shlex.quote(str(folder))}")
+    if not folders:
+        say(f"nothing was recorded: {_why_nothing(outcome)}")
+    outcome.exit()
+
+
+def _launches(out: Path) -> set[Path]:
+    try:
+        return {trace.parent for trace in out.glob("*/rank*.trace.json.gz")}
+    except OSError:
+        return set()
+
+
+def _why_nothing(outcome: launch.Outcome) -> str:
+    if missed := outcome.noted("missed"):
+        return str(max(missed, key=lambda note: note["is_recorded_rank"])["why"])
+    if outcome.noted("stepped"):
+        return (
+            "the job was killed, or left by os._exit, before a capture ended. A lower --skip captures sooner"
+        )
+    if outcome.returncode and outcome.hook_loaded:
+        return "the job failed before it finished a step"
+    if outcome.noted("imported torch"):
+        return (
+            "the job finished no optimizer step. If it updates its weights without torch.optim, mark its "
+            "steps with `with mfu_audit.profile(...) as recorder` and `recorder.step()`"
+        )
+    if outcome.hook_loaded:
+        return f"no Python that loaded the hook imported torch. In the one that trains, {launch.NEVER_LOADED}"
+    return launch.NEVER_LOADED
