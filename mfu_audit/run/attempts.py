@@ -136,15 +136,17 @@ def _opens_attempt(folder: Path, process: Process, group: dict[int, Process]) ->
 
 def _resume_point(attempt: Attempt, earlier: list[Attempt]) -> tuple[int, str]:
     """The step that the attempt continued from, and how that is known, by the best evidence first."""
-    counts = [process.steps_before for process in attempt.processes if process.steps_before]
-    if counts:
-        return max(counts), "optimizer"
+    count = max(process.steps_before or 0 for process in attempt.processes)
     saves = [(past.steps_before + save.step, save) for past in earlier for save in past.checkpoints]
-    loads = [load for process in attempt.processes for load in process.loads if load.step == 0]
-    loaded = {load.path for load in loads}
-    matching = [(save.complete, order) for order, (_, save) in enumerate(saves) if save.paths & loaded]
-    if matching:
-        return saves[max(matching)[1]][0], "checkpoint"
+    loaded = {load.path for process in attempt.processes for load in process.loads}
+    matching = [(step, save) for step, save in saves if save.paths & loaded]
+    if count:
+        # An optimizer does not count the steps that a loss scaler made it skip.
+        scaled = any(process.loss_scaled for past in earlier for process in past.processes)
+        near = [step for step, _ in matching or (saves if scaled else []) if step >= count]
+        return (count, "optimizer") if min(near, default=count) == count else (min(near), "checkpoint")
+    if matching:  # a path that was written many times holds its last complete save
+        return max(reversed(matching), key=lambda match: match[1].complete)[0], "checkpoint"
     # Loading what the first attempt also loaded, such as pretrained weights, is no sign of resuming.
     initial = {load.path for past in earlier[:1] for process in past.processes for load in process.loads}
     complete = [step for step, save in saves if save.complete]

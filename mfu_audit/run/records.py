@@ -59,9 +59,9 @@ class Saved(Record, frozen=True):
 
 
 class Load(Record, frozen=True):
-    step: int
-    time_us: int
-    path: str | None = None
+    """Read before the first step."""
+
+    path: str
 
 
 class End(Record, frozen=True):

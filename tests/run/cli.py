@@ -22,11 +22,14 @@ def call(monkeypatch, capfd, *arguments):
     return (exit.value.code or 0, *capfd.readouterr())
 
 
-def torchrun(ranks=2, *options):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks=2, *options):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *options]
 
 

@@ -68,7 +68,7 @@ class Job:
 
     def load(self, path):
         for rank in range(self.ranks):
-            self.event(rank, "load", step=self.step, path=path)
+            self.lines[rank].append({"event": "load", "path": path})
         return self
 
     def raises(self, rank, error, message=""):

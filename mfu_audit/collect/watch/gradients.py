@@ -1,0 +1,125 @@
+"""The norm and fingerprint of this rank's own gradients, taken before they are reduced."""
+
+import contextlib
+import hashlib
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mfu_audit.collect.identity import is_capturing_graph
+from mfu_audit.collect.patching import observe
+from mfu_audit.collect.watch.waits import as_hook
+
+# Each fills the buffer that FSDP2 is about to reduce-scatter.
+_FSDP2_COPIES = (
+    "torch.distributed.fsdp._fully_shard._fsdp_collectives:foreach_reduce_scatter_copy_in",
+    "torch.distributed._composable.fsdp._fsdp_collectives:foreach_reduce_scatter_copy_in",
+)
+_MAX_TENSORS = 100_000  # in a job whose steps are not seen, they would pile up
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def start_copy_to_host(values: list[Tensor], dtype: torch.dtype) -> Callable[[], list[Any]]:
+    """Call the result once the device has passed this point. Nothing here waits for it."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for value in values:
+        by_device.setdefault(value.device, []).append(value)
+    copies = [torch.stack(its).to(dtype).to("cpu", non_blocking=True) for its in by_device.values()]
+    return lambda: [number for copy in copies for number in copy.tolist()]
+
+
+class Gradients:
+    def __init__(self, every: int, fingerprint: bool) -> None:
+        self._every, self._fingerprint = 1 if fingerprint else every, fingerprint
+        self._is_sampled = self._every == 1
+        self._is_loss_scaled = False
+        self._ddps: weakref.WeakKeyDictionary[Any, list[Tensor]] = weakref.WeakKeyDictionary()
+        self._hooks: list[Any] = []
+        self._norms: list[Tensor] = []
+        self._sums: list[Tensor] = []
+
+    def install(self) -> None:
+        for target in _FSDP2_COPIES:
+            observe(target, lambda _, buffer, *__: self._after_copy(buffer) if self._is_sampled else None)
+        observe("torch.amp.grad_scaler:GradScaler.step", self._note_scaler)
+
+    def add_ddp(self, ddp: Any, parameters: list[Tensor]) -> None:
+        self._ddps[ddp] = parameters
+        if self._is_sampled:
+            self._hook(ddp)
+
+    def end_step(self, number: int, optimizers: Iterable[Any]) -> Callable[[], dict[str, Any]] | None:
+        """If this step was sampled, what gives its log entry once the device has finished it."""
+        was_sampled = self._is_sampled
+        self._is_sampled = self._every > 0 and (number + 1) % self._every == 0
+        # Hooks on every parameter cost too much to keep, so they are there for the sampled step alone.
+        while self._hooks:
+            self._hooks.pop().remove()
+        if self._is_sampled:
+            for ddp in list(self._ddps):
+                self._hook(ddp)
+        if not was_sampled:
+            return None
+        if not self._norms:  # neither DDP nor FSDP2: take what the optimizers were given
+            for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+                for parameter in group["params"]:
+                    self._measure(parameter.grad)
+        return self._take_entry()
+
+    def _hook(self, ddp: Any) -> None:
+        owner = weakref.ref(ddp)
+
+        def measure(parameter: Tensor) -> None:
+            if getattr(owner(), "require_backward_grad_sync", False):  # else it is still accumulating
+                self._measure(parameter.grad)
+
+        hook = as_hook(measure)
+        trained: list[Any] = [parameter for parameter in self._ddps[ddp] if parameter.requires_grad]
+        self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in trained]
+
+    @contextlib.contextmanager
+    def _after_copy(self, buffer: Tensor) -> Iterator[None]:
+        yield
+        self._measure(buffer)
+
+    def _note_scaler(self, scaler: Any, *_: Any, **__: Any) -> None:
+        self._is_loss_scaled |= scaler.is_enabled()
+
+    def _measure(self, gradient: Tensor | None) -> None:
+        if (
+            gradient is None
+            or len(self._norms) >= _MAX_TENSORS
+            or (gradient.is_cuda and is_capturing_graph())
+        ):
+            return
+        values: Tensor = getattr(gradient, "_local_tensor", gradient).detach()
+        if values.is_sparse:
+            values = values._values()
+        if values.is_complex():
+            values = torch.view_as_real(values)
+        wide = torch.float32 if values.element_size() < 4 else None  # a norm overflows fp16
+        self._norms.append(torch.linalg.vector_norm(values, dtype=wide))
+        if self._fingerprint:
+            # The bits summed as integers that wrap around: exact in any order, and it needs no copy.
+            integers = _INTEGERS[values.element_size()]
+            self._sums.append(values.view(integers).sum(dtype=integers))
+
+    def _take_entry(self) -> Callable[[], dict[str, Any]] | None:
+        norms, sums, self._norms, self._sums = self._norms, self._sums, [], []
+        if not norms:
+            return None
+        read_norms = start_copy_to_host(norms, torch.float32)
+        read_sums = start_copy_to_host(sums, torch.int64)
+
+        def entry() -> dict[str, Any]:
+            norm = math.hypot(*read_norms())
+            fields: dict[str, Any] = {"norm": float(f"{norm:.7g}") if math.isfinite(norm) else None}
+            if self._fingerprint:
+                fields["digest"] = hashlib.blake2b(repr(read_sums()).encode(), digest_size=8).hexdigest()
+            return fields | ({"loss_scaled": True} if self._is_loss_scaled else {})
+
+        return entry

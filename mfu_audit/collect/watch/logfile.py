@@ -1,0 +1,45 @@
+"""Writes the step log that docs/step-log.md describes."""
+
+import json
+import os
+import re
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+
+
+class WallClock:
+    """Unix time that never jumps, even if the host's clock is set during the run."""
+
+    def __init__(self) -> None:
+        self._offset_ns = time.time_ns() - time.monotonic_ns()
+        self.start_us = self.now_us()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "start_us", self.now_us()))
+
+    def now_us(self) -> int:
+        return (time.monotonic_ns() + self._offset_ns) // 1000
+
+
+class LogFile:
+    """One process's own file. Each line is one unbuffered write, so a kill loses nothing that was written."""
+
+    def __init__(self, folder: str, role: str, event: str, time_us: int, **fields: Any) -> None:
+        host, self._pid = socket.gethostname(), os.getpid()
+        name = f"{role}-{re.sub('[^A-Za-z0-9]', '-', host)}-{self._pid}-{time_us}.steps.jsonl"
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        self._descriptor = os.open(Path(folder) / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self.event(event, version=VERSION, time_us=time_us, host=host, pid=self._pid, **fields)
+
+    def event(self, event: str, **fields: Any) -> None:
+        line = json.dumps({"event": event, **fields}, separators=(",", ":"), ensure_ascii=False)
+        self._write(line.encode(errors="replace") + b"\n")
+
+    def step(self, number: int, end_us: int, step_us: int, busy_us: int) -> None:
+        self._write(b"[%d,%d,%d,%d]\n" % (number, end_us, step_us, busy_us))
+
+    def _write(self, line: bytes) -> None:
+        if os.getpid() == self._pid:  # a forked loader worker inherits this object
+            os.write(self._descriptor, line)
