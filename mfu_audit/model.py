@@ -1,16 +1,18 @@
 """The causes and the result types. A Report encodes as the JSON report: times are ms per step."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal
+from typing import Any, Literal
 
-import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
+# The names say what an array holds. Widths vary to save memory, and numpy's stubs lose track of
+# dtypes through indexing, so the checker is told only that these are arrays.
+Ints = NDArray[Any]
+Floats = NDArray[Any]
+Mask = NDArray[Any]
 
 SCHEMA = 1
 NS_PER_MS = 1e6
@@ -146,6 +148,7 @@ class Report(Struct, frozen=True, kw_only=True):
     steps: list[int]
     step_ms: float
     unprofiled_step_ms: float | None
+    unprofiled_steps_ms: list[float]
     model_flops_per_rank: float | None
     flops_source: Literal["shapes", "given", "config"] | None
     mfu: float | None
@@ -186,3 +189,15 @@ class Timeline:
     cause: Ints
     detail: list[str]
     source: list[str]
+
+
+def number_ranges(numbers: Iterable[int], most: int = 8) -> str:
+    """Ranks or steps for a sentence: "0-3, 6"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return ", ".join(parts if len(parts) <= most else [*parts[:most], "..."])

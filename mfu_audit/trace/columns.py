@@ -103,3 +103,5 @@ class Trace:
     # The make of an accelerator that is neither CUDA nor ROCm, as its event categories spell it.
     other_accelerator: str | None
     untimed_events: int
+    # How often each defect of the file was mended.
+    repairs: dict[str, int]

@@ -44,7 +44,8 @@ def _to_ns(time_us: Floats) -> Ints:
         raise OverflowError("a time far outside any clock")
     # Scaling the whole value would round epoch times to 256 ns.
     whole_us = np.floor(time_us)
-    return whole_us.astype(np.int64) * 1000 + np.rint((time_us - whole_us) * 1000).astype(np.int64)
+    time_ns: Ints = whole_us.astype(np.int64) * 1000 + np.rint((time_us - whole_us) * 1000).astype(np.int64)
+    return time_ns
 
 
 def _thread(pid: object, tid: object) -> tuple[str, str]:
@@ -181,6 +182,7 @@ class _Builder:
             host_name=header.host_name,
             other_accelerator=self.sites.other_accelerator,
             untimed_events=int(untimed.sum()),
+            repairs={},
         )
 
     def _take(self, name: str) -> NDArray[Any]:

@@ -1,0 +1,138 @@
+"""What ran on the device: a GPU's kernels and copies, or the stretches in which a CPU's threads compute."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from mfu_audit.ledger.intervals import Spans, containing, covered_ns, union
+from mfu_audit.ledger.kinds import operator_kind
+from mfu_audit.ledger.roles import Role
+from mfu_audit.ledger.tree import Tree
+from mfu_audit.model import Ints, Mask
+from mfu_audit.trace.columns import Category
+
+# The stream of work that the training thread does itself.
+ON_HOST = -1
+# The launch time of work that was launched before the capture began.
+BEFORE_CAPTURE = -1
+
+
+@dataclass(frozen=True)
+class Activity:
+    """`event` is the kernel, `site` the innermost host event behind it, `launch` its runtime call; or -1."""
+
+    event: Ints
+    site: Ints
+    launch: Ints
+    stream: Ints
+    start_ns: Ints
+    end_ns: Ints
+    launch_ns: Ints
+    launched_ns: Ints
+
+    def take(self, rows: Ints) -> "Activity":
+        return Activity(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    def joined(self, other: "Activity") -> "Activity":
+        return Activity(*(np.r_[getattr(self, c.name), getattr(other, c.name)] for c in fields(self)))
+
+
+def busiest_device(tree: Tree) -> tuple[str | None, int]:
+    """The device with the most kernel time, and how many devices the process used."""
+    trace = tree.trace
+    rows = trace.category >= Category.KERNEL
+    by_thread = np.bincount(trace.thread[rows], (trace.end_ns - trace.start_ns)[rows] + 1, len(trace.threads))
+    computes = np.bincount(trace.thread[trace.category == Category.KERNEL], minlength=len(trace.threads))
+    busy_ns: dict[str, float] = {}
+    for (device, _), time_ns, kernels in zip(trace.threads, by_thread, computes, strict=True):
+        if kernels:
+            busy_ns[device] = busy_ns.get(device, 0.0) + time_ns
+    return max(busy_ns, key=busy_ns.__getitem__, default=None), len(busy_ns)
+
+
+def gpu_activity(tree: Tree, device: str | None) -> Activity:
+    trace = tree.trace
+    on_device = np.array([process == device for process, _ in trace.threads])
+    event = np.flatnonzero((trace.category >= Category.KERNEL) & on_device[trace.thread])
+    start_ns, end_ns = tree.spans(event)
+    calls = np.flatnonzero(trace.category == Category.RUNTIME)
+    calls = calls[np.argsort(trace.correlation[calls], kind="stable")]
+    launch = np.full(len(event), -1)
+    launch_ns, launched_ns = start_ns, start_ns
+    if len(calls):
+        # Ids rise with time, so a kernel whose launch is lost was launched after the call before it.
+        before = np.searchsorted(trace.correlation[calls], trace.correlation[event], "right") - 1
+        has_id = trace.correlation[event] > 0
+        launch = np.where(trace.correlation[calls[before]] == trace.correlation[event], calls[before], -1)
+        launch[~has_id & (np.count_nonzero(trace.correlation[calls] == 0) > 1)] = -1
+        guess_ns = np.where(before < 0, BEFORE_CAPTURE, np.minimum(trace.end_ns[calls[before]], start_ns))
+        guess_ns = np.where(has_id, guess_ns, start_ns)
+        launch_ns = np.where(launch >= 0, trace.start_ns[launch], guess_ns)
+        launched_ns = np.where(launch >= 0, trace.end_ns[launch], guess_ns)
+    stream = trace.thread[event]
+    return Activity(event, tree.parent[launch], launch, stream, start_ns, end_ns, launch_ns, launched_ns)
+
+
+def lost_launches(tree: Tree) -> Ints:
+    """Kernel launches of which the profiler kept no kernel."""
+    trace = tree.trace
+    launches = np.flatnonzero(tree.has(Role.LAUNCH))
+    ran = np.isin(trace.correlation[launches], trace.correlation[trace.category >= Category.KERNEL])
+    lost = launches[~ran]
+    # One launch can be recorded twice, by the runtime and by the driver.
+    lost = lost[covered_ns(tree.spans(lost), union(tree.spans(launches[ran]))) == 0]
+    # While a graph is being captured, launches run nothing.
+    begin_ns = np.sort(tree.spans(tree.has(Role.BEGIN_CAPTURE)).start_ns)
+    end_ns = np.r_[np.sort(tree.spans(tree.has(Role.END_CAPTURE)).end_ns), trace.end_ns.max()]
+    capturing = union(Spans(begin_ns, end_ns[np.searchsorted(end_ns, begin_ns)]))
+    lost = lost[containing(capturing, trace.start_ns[lost]) < 0]
+    in_order: Ints = lost[np.argsort(trace.start_ns[lost], kind="stable")]
+    return in_order
+
+
+def training_threads(tree: Tree, launches: Ints) -> Mask:
+    """Events on the threads that mark steps, run autograd or the optimizer, or make these launches."""
+    trace = tree.trace
+    marks = tree.has(Role.STEP, Role.BACKWARD_HOST, Role.BACKWARD_NODE, Role.OPTIMIZER)
+    if not len(launches):
+        marks |= tree.has(Role.HEAVY) & ~tree.under(tree.has(Role.LOADER))
+    is_training = np.zeros(len(trace.threads), np.bool_)
+    is_training[trace.thread[marks[:-1]]] = True
+    is_training[trace.thread[launches]] = True
+    if not is_training.any():
+        is_training[np.bincount(trace.thread[tree.members], minlength=1).argmax()] = True
+    return np.append(is_training[trace.thread], False)
+
+
+def cpu_activity(tree: Tree, is_call: Mask, on_training_thread: Mask) -> Activity:
+    """Time inside operators, less the waits, pauses and loading that are nested in them."""
+    trace = tree.trace
+    is_operator = tree.has(Role.OPERATOR, Role.HEAVY)
+    is_hole = tree.has(Role.COMM, Role.COMM_WRAPPER, Role.WAIT, Role.GC, Role.BACKWARD_HOST)
+    # Inductor's fused CPU kernels have no events: they are the self time of their graph.
+    innermost = tree.nearest(is_operator | is_hole | tree.has(Role.COMPILED_GRAPH))
+    excluded = tree.under(tree.has(Role.LOADER, Role.CHECKPOINT, Role.PROFILER))
+    computes = (innermost >= 0) & ~is_hole[innermost] & ~excluded & on_training_thread
+    telling_names = [name for name in tree.host_names if operator_kind(tree.names[name])]
+    is_top = is_operator & ~is_operator[innermost[tree.parent]]
+    telling = tree.nearest(is_top | (is_operator & np.isin(tree.name, telling_names)) | ~computes)
+    call = tree.nearest(is_call)
+    site = np.where(call >= 0, call, np.where(is_operator[innermost], telling, innermost))
+    site[~computes] = -1
+
+    # After an event starts, it is the innermost; after it ends, its parent is.
+    members = tree.members[on_training_thread[tree.members]][::-1]
+    time_ns = np.r_[trace.end_ns[members], trace.start_ns[members[::-1]]]
+    owner = site[np.r_[tree.parent[members], members[::-1]]]
+    has_length = np.tile(trace.end_ns[members] > trace.start_ns[members], 2)
+    has_length[len(members) :] = has_length[: len(members)][::-1]
+    thread = trace.thread[np.r_[members, members[::-1]]]
+    order = np.lexsort((time_ns, thread))
+    order = order[has_length[order]]
+    time_ns, owner, thread = time_ns[order], owner[order], thread[order]
+    changes = np.r_[True, (owner[1:] != owner[:-1]) | (thread[1:] != thread[:-1])][: len(owner)]
+    time_ns, owner, thread = time_ns[changes], owner[changes], thread[changes]
+    piece = np.flatnonzero((owner[:-1] >= 0) & (thread[1:] == thread[:-1]) & (time_ns[1:] > time_ns[:-1]))
+    start_ns, nothing = time_ns[piece], np.full(len(piece), -1)
+    stream = np.full(len(piece), ON_HOST)
+    return Activity(nothing, owner[piece], nothing, stream, start_ns, time_ns[piece + 1], start_ns, start_ns)

@@ -1,0 +1,197 @@
+"""What the training threads did at each instant, and where they waited for the device or for gloo."""
+
+from dataclasses import dataclass
+from enum import IntEnum, auto
+
+import numpy as np
+
+from mfu_audit.ledger.activity import ON_HOST, Activity
+from mfu_audit.ledger.intervals import Layer, Painted, Spans, containing, paint, union
+from mfu_audit.ledger.roles import Role
+from mfu_audit.ledger.tree import Tree
+from mfu_audit.ledger.work import PAGEABLE, Work
+from mfu_audit.model import Ints, Mask
+from mfu_audit.trace.columns import Category
+
+
+class Doing(IntEnum):
+    python = 0
+    # One long stretch outside any operator, which no faster dispatch would shorten.
+    stall = auto()
+    launch = auto()
+    collective_launch = auto()
+    allocator = auto()
+    profiler = auto()
+    dataloader = auto()
+    checkpoint = auto()
+    gc = auto()
+    blocked = auto()
+    compute = auto()
+
+
+class Block(IntEnum):
+    """Why the host waited."""
+
+    sync = 0
+    pageable_copy = auto()
+    allocator = auto()
+    full_queue = auto()
+    profiler = auto()
+    gloo = auto()
+
+
+STALL_NS = 3_000_000
+# The host's clock and the device's agree only this well.
+_SKEW_NS = 5_000
+# A launch blocks only once about a thousand are queued; lost records make the count come out lower.
+_FULL_QUEUE = 400
+_SLOW_LAUNCH_NS = 30_000
+
+
+@dataclass(frozen=True)
+class Waits:
+    """The host, from `start_ns` on, could not return (at `end_ns`) before the work in `row` was done."""
+
+    start_ns: Ints
+    end_ns: Ints
+    row: Ints
+    why: Ints
+    name: Ints
+
+    def blocked(self, work: Work) -> Spans:
+        return Spans(self.start_ns, np.clip(work.end_ns[self.row], self.start_ns, self.end_ns))
+
+
+@dataclass(frozen=True)
+class Host:
+    """`pieces` leave no gap. Their source is a row of work for `compute`, else an entry of `names` or -1."""
+
+    pieces: Painted
+    waits: Waits
+    names: list[str]
+
+
+def build_host(tree: Tree, activity: Activity, work: Work, training: Mask, extent: Spans) -> Host:
+    trace = tree.trace
+    is_runtime = np.append(trace.category == Category.RUNTIME, False) & training
+    is_operator = tree.has(Role.OPERATOR, Role.HEAVY) & training
+    outermost = tree.outermost(is_operator)
+    is_top = outermost == np.arange(len(outermost))
+
+    def layer(events: Mask, doing: Doing) -> Layer:
+        return Layer(*tree.spans(events), doing, tree.name[events])
+
+    computing = np.flatnonzero(work.stream == ON_HOST)
+    named = [
+        # The collector holds the interpreter's lock, whichever thread it runs on.
+        layer(tree.has(Role.GC), Doing.gc),
+        layer(tree.has(Role.CHECKPOINT) & training, Doing.checkpoint),
+        layer(tree.has(Role.LOADER) & training, Doing.dataloader),
+        layer((tree.has(Role.PROFILER) & training) | _profiler_overhead(tree), Doing.profiler),
+    ]
+    busy = [work.spans.take(computing), tree.spans(is_runtime), *(Spans(*entry[:2]) for entry in named)]
+    busy.append(tree.spans(tree.has(Role.COMM) & training & ~tree.under(tree.has(Role.WAIT))))
+    if not len(computing):
+        busy.append(tree.spans(is_top))
+    found = [_device_waits(tree, activity, work, is_runtime, outermost), _gloo_waits(tree, activity, busy)]
+    columns = [np.concatenate(column) for column in zip(*found, strict=True)]
+    order = np.argsort(columns[1], kind="stable")
+    waits = Waits(*(column[order] for column in columns))
+    layers = [
+        Layer(*work.spans.take(computing), Doing.compute, computing),
+        Layer(*waits.blocked(work), Doing.blocked, waits.name),
+        *named,
+        layer(tree.has(Role.MALLOC, Role.FREE) & training, Doing.allocator),
+        layer(tree.has(Role.COMM, Role.COMM_WRAPPER) & training, Doing.collective_launch),
+        layer((is_top & (not len(computing))) | (is_runtime & (outermost < 0)), Doing.launch),
+    ]
+    pieces = paint(extent, layers, Doing.python)
+    stalls = np.flatnonzero((pieces.label == Doing.python) & (pieces.end_ns - pieces.start_ns >= STALL_NS))
+    pieces.label[stalls] = Doing.stall
+    middle_ns = (pieces.start_ns[stalls] + pieces.end_ns[stalls]) // 2
+    for thread in np.unique(trace.thread[training[:-1]]).tolist() if len(stalls) else []:
+        around = tree.at(np.full(len(stalls), thread), middle_ns)
+        pieces.source[stalls[around >= 0]] = tree.name[around[around >= 0]]
+    return Host(pieces, waits, [name[:200] for name in tree.names])
+
+
+def _profiler_overhead(tree: Tree) -> Mask:
+    """CUPTI files the driver's own delays, such as a full queue, under the same category as its own."""
+    overhead = np.append(tree.trace.category == Category.OVERHEAD, False)
+    own = [name for name in np.unique(tree.name[overhead]) if "Buffer" in tree.names[name]]
+    is_own: Mask = overhead & np.isin(tree.name, [name for name in own if "Command" not in tree.names[name]])
+    return is_own
+
+
+def _device_waits(
+    tree: Tree, activity: Activity, work: Work, is_runtime: Mask, outermost: Ints
+) -> tuple[Ints, ...]:
+    """A blocking call waited for the last piece of work that finished before it returned."""
+    rows = np.flatnonzero((activity.event >= 0) & (tree.role[activity.event] != Role.GLOO))
+    rows = rows[np.argsort(work.end_ns[rows], kind="stable")]
+    why = np.full(len(tree.name), -1, np.int8)
+    why[tree.has(Role.SYNC, Role.EVENT_SYNC)] = Block.sync
+    why[tree.has(Role.MALLOC, Role.FREE)] = Block.allocator
+    copies = activity.launch[work.where([op.tag == PAGEABLE for op in work.ops])]
+    why[copies] = Block.pageable_copy
+    blocking_names = [i for i, name in enumerate(tree.names) if "Memcpy" in name and "Async" not in name]
+    why[tree.has(Role.COPY_CALL) & np.isin(tree.name, blocking_names)] = Block.pageable_copy
+    # The sync inside a copy to the device is the copy's doing; a copy back is a read of a result.
+    uploads = activity.launch[work.where(["HtoD" in op.kernel for op in work.ops])]
+    is_upload = np.zeros(len(why), np.bool_)
+    is_upload[tree.parent[uploads]] = True
+    is_upload[-1] = False
+    is_upload = is_upload[tree.parent]
+    is_upload[uploads] = True
+    why[(why == Block.sync) & is_upload] = Block.pageable_copy
+    why[(why == Block.pageable_copy) & ~is_upload] = Block.sync
+    why[_queued_launches(tree, activity, work, rows, why)] = Block.full_queue
+    calls = np.flatnonzero((why >= 0) & is_runtime) if len(rows) else rows
+    start_ns, end_ns = tree.spans(calls)
+    # Stopping the profiler synchronizes the device once more.
+    is_last = (start_ns >= work.launched_ns.max(initial=0)) & (tree.parent[calls] < 0)
+    why[calls[is_last & (why[calls] == Block.sync)]] = Block.profiler
+
+    last = np.searchsorted(work.end_ns[rows], end_ns + _SKEW_NS, "right") - 1
+    is_later = work.launch_ns[rows[last]] > start_ns
+    last[is_later] = np.searchsorted(work.end_ns[rows], end_ns[is_later], "right") - 1
+    row = rows[last]
+    # These may wait for only part of the queue, so they count only where they were seen to wait.
+    is_partial = tree.has(Role.EVENT_SYNC, Role.MALLOC, Role.LAUNCH)[calls]
+    keep = (last >= 0) & (work.launch_ns[row] <= start_ns) & (~is_partial | (work.end_ns[row] > start_ns))
+    source = np.where(outermost[calls] >= 0, outermost[calls], calls)
+    return start_ns[keep], end_ns[keep], row[keep], why[calls][keep], tree.name[source][keep]
+
+
+def _queued_launches(tree: Tree, activity: Activity, work: Work, by_end: Ints, why: Ints) -> Ints:
+    """Launches that took long because the device's queue was full."""
+    launched = np.flatnonzero((activity.launch >= 0) & (why[activity.launch] < 0))
+    finished = np.searchsorted(work.end_ns[by_end], work.launch_ns[launched])
+    is_slow = (work.launched_ns - work.launch_ns)[launched] > _SLOW_LAUNCH_NS
+    return activity.launch[launched[is_slow & (launched - finished >= _FULL_QUEUE)]]
+
+
+def _gloo_waits(tree: Tree, activity: Activity, busy: list[Spans]) -> tuple[Ints, ...]:
+    """Few waits for gloo are marked. The thread waited where it was idle as the operation ended.
+
+    If it was busy then, it would have had to wait at the next marked wait, or else before the optimizer.
+    """
+    rows = np.flatnonzero(tree.role[activity.event] == Role.GLOO)
+    start_ns, end_ns = activity.launch_ns[rows], activity.end_ns[rows]
+    if not len(rows):
+        return (rows,) * 5
+    working = union(Spans(*(np.concatenate(edge) for edge in zip(*busy, strict=True))))
+    idle_since_ns = np.r_[0, working.end_ns][np.searchsorted(working.end_ns, end_ns, "right")]
+    was_idle = containing(working, end_ns) < 0
+    is_p2p = activity.stream[rows] < ON_HOST
+    # A short pause between two operators is no wait, unless nothing ran since the operation was issued.
+    in_wait = containing(union(tree.spans(tree.has(Role.WAIT))), end_ns) >= 0
+    issued_ns = np.where(activity.site[rows] >= 0, tree.trace.end_ns[activity.site[rows]], start_ns)
+    waited = (
+        is_p2p | in_wait | (was_idle & ((end_ns - idle_since_ns > 200_000) | (idle_since_ns <= issued_ns)))
+    )
+    needs = tree.has(Role.WAIT, Role.OPTIMIZER, Role.CLIP) | tree.named(r"copy_bucket_to_grad$|copy_out")
+    needed_ns = np.sort(np.r_[tree.spans(needs).start_ns, tree.trace.end_ns.max()])
+    until_ns = np.where(waited, end_ns, needed_ns[np.searchsorted(needed_ns, end_ns)])
+    since_ns = np.where(waited & was_idle, np.maximum(idle_since_ns, start_ns), until_ns)
+    return since_ns, until_ns, rows, np.full(len(rows), Block.gloo), tree.name[activity.event[rows]]

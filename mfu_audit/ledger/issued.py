@@ -1,0 +1,136 @@
+"""The collectives, sends and receives that a rank's host issued, with all that the trace says of each."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mfu_audit.ledger.groups import ROLE_CONTEXTS, operation_of, role_of
+from mfu_audit.ledger.intervals import containing
+from mfu_audit.ledger.roles import Role
+from mfu_audit.ledger.tree import Tree
+from mfu_audit.model import Ints
+from mfu_audit.trace.arguments import dtype_bytes
+from mfu_audit.trace.columns import CommArgs, Group
+from mfu_audit.trace.side_file import SideFile
+
+_LINK = re.compile(r":(?:send|recv) [0-9]{1,7}(?:->|<-)([0-9]{1,7})")
+
+
+@dataclass(frozen=True)
+class Message:
+    """Whatever is unknown is empty, 0 or -1."""
+
+    operation: str = "other"
+    group: Group = Group()  # noqa: RUF009 - immutable
+    context: str = ""
+    elements: int = 0
+    dtype: str = ""
+    peer: int = -1
+    peer_is_local: bool = False
+    seq: int = -1
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * dtype_bytes(self.dtype)
+
+    @property
+    def role(self) -> str:
+        # DDP's forward wraps the whole model, whose own exchanges are not data parallelism.
+        is_model_own = self.context == "DP" and self.operation == "all_to_all"
+        return role_of(self.group.description) or ("" if is_model_own else self.context)
+
+    def with_args(self, args: CommArgs) -> "Message":
+        operation = operation_of(args.operation)
+        return replace(
+            self,
+            operation=self.operation if operation == "other" else operation,
+            group=args.group if args.group != Group() else self.group,
+            elements=args.elements if args.elements > 0 else self.elements,
+            dtype=args.dtype or self.dtype,
+            peer=args.peer if args.peer >= 0 else self.peer,
+            peer_is_local=self.peer_is_local and args.peer < 0,
+            seq=max(self.seq, args.seq),
+        )
+
+
+def find_issued(tree: Tree, side: SideFile) -> tuple[Ints, dict[int, Message]]:
+    """Each event's issuing call (or -1), and the message of each such call, in the order of time."""
+    trace = tree.trace
+    is_comm = tree.has(Role.COMM)
+    root = tree.outermost(is_comm)
+    members = np.flatnonzero(is_comm)
+    if not len(members):
+        return root, {}
+    chains: dict[int, list[int]] = defaultdict(list)
+    for member, top in zip(members.tolist(), root[members].tolist(), strict=True):
+        chains[top].append(member)
+    roots = np.array(list(chains))
+    roots = roots[np.argsort(trace.start_ns[roots], kind="stable")]
+    marks = {role: tree.named(pattern) for role, pattern in ROLE_CONTEXTS.items()}
+    nearest = np.array([np.zeros(len(roots)) - 0.5, *(tree.nearest(mark)[roots] for mark in marks.values())])
+    # FSDP 1 reduces inside AccumulateGrad and DDP wraps everything, so the innermost mark decides.
+    contexts = [["", *marks][index] for index in nearest.argmax(axis=0).tolist()]
+    known: dict[object, Message] = {}
+    messages = {}
+    for top, context in zip(roots.tolist(), contexts, strict=True):
+        chain = [(tree.name[e], trace.inputs[e], trace.comm_args.get(e)) for e in chains[top]]
+        key = (context, *chain)
+        if key not in known:
+            known[key] = _describe(tree, chains[top], context)
+        messages[top] = known[key]
+    _add_side_file(tree, side, roots, messages)
+    return root, {top: message for top, message in messages.items() if message.operation != "wait"}
+
+
+def _describe(tree: Tree, chain: list[int], context: str) -> Message:
+    """A chain runs from the c10d operator through record_param_comms to the backend's label."""
+    trace = tree.trace
+    message = Message(context=context)
+    for event in chain:
+        name, inputs = tree.name_of(event), trace.input_table[trace.inputs[event]]
+        if name != "record_param_comms" and message.operation == "other":
+            message = replace(message, operation=operation_of(name))
+        if (
+            name.startswith("c10d::")
+            and message.operation in ("send", "recv")
+            and inputs.value(2).isdecimal()
+        ):
+            message = replace(message, peer=int(inputs.value(2)[:7]), peer_is_local=True)
+        elif message.peer < 0 and (link := _LINK.search(name)):
+            message = replace(message, peer=int(link.group(1)), peer_is_local=True)
+        elements = max((math.prod(dims) for dims in inputs.dims[:2] if dims), default=0)
+        message = replace(
+            message, elements=max(message.elements, elements), dtype=message.dtype or inputs.dtype(0)
+        )
+    for event in chain:
+        args = trace.comm_args.get(event)
+        # A synchronous collective may hold its own wait.
+        if args and (operation_of(args.operation) != "wait" or message.operation == "other"):
+            message = message.with_args(args)
+    return message
+
+
+def _add_side_file(tree: Tree, side: SideFile, roots: Ints, messages: dict[int, Message]) -> None:
+    """gloo records neither group nor sequence number; the collector's come with a time inside the call."""
+    entries = side.collectives or []
+    groups = {group.name: group for group in side_groups(side)}
+    epoch_ns = tree.trace.base_time_ns + tree.trace.origin_ns
+    times_ns = np.array([min(max(entry.time_ns - epoch_ns, -1), 2**62) for entry in entries], np.int64)
+    for entry, index in zip(entries, containing(tree.spans(roots), times_ns).tolist(), strict=True):
+        message = messages[int(roots[index])]
+        if index >= 0 and entry.group is not None and not message.group.name:
+            group = groups.get(entry.group, Group(entry.group))
+            messages[int(roots[index])] = replace(
+                message, group=group, seq=-1 if entry.seq is None else entry.seq
+            )
+
+
+def side_groups(side: SideFile) -> list[Group]:
+    return [
+        Group(group.name, (group.description or "").replace("undefined", ""), ranks, len(ranks))
+        for group in side.groups or []
+        for ranks in [tuple(group.ranks or ())]
+    ]

@@ -1,0 +1,134 @@
+"""Between the two passes: what the ranks' summaries say together, and what each rank needs to know of it."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfu_audit.ledger.capture import StepSums, Summary
+from mfu_audit.ledger.config_flops import config_flops
+from mfu_audit.ledger.matching import Split, match_legs
+from mfu_audit.ledger.ranks import Member
+from mfu_audit.ledger.rating import GivenFlops, Rating, find_rating, spread
+from mfu_audit.ledger.selection import Selection, StepKey
+from mfu_audit.ledger.stages import Stages, find_stages
+from mfu_audit.model import NS_PER_MS, Floats, Ints
+from mfu_audit.trace.side_file import side_path
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For one capture. The budgets are per chosen step."""
+
+    rank: int
+    chosen: Ints
+    rating: Rating
+    split: Split
+    # How much less this stage computes than the heaviest of its pipeline.
+    imbalance_ns: Ints
+    # How much longer a profiled step is than an unprofiled one.
+    profiler_ns: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """Only captures with a chosen step; `plans`, `weights` and `keys` run parallel to `members`."""
+
+    members: list[Member]
+    plans: list[Plan]
+    weights: list[float]
+    keys: list[list[StepKey]]
+    steps: list[StepKey]
+    world_size: int
+    stages: Stages
+    rating: Rating
+    given: GivenFlops | None
+    unprofiled_step_ms: float | None
+
+    @property
+    def summaries(self) -> list[Summary]:
+        return [member.summary for member in self.members]
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({member.rank for member in self.members})
+
+    @property
+    def signs(self) -> frozenset[str]:
+        return frozenset().union(*(summary.signs for summary in self.summaries))
+
+    def mean(self, column: Callable[[StepSums], Ints | Floats]) -> float:
+        """Over ranks and steps."""
+        return _mean(self.members, [plan.chosen for plan in self.plans], self.weights, column)
+
+
+def _mean(
+    members: list[Member],
+    chosen: list[Ints],
+    weights: list[float],
+    column: Callable[[StepSums], Ints | Floats],
+) -> float:
+    parts = zip(members, chosen, weights, strict=True)
+    return sum(weight * float(column(member.summary.sums)[steps].sum()) for member, steps, weight in parts)
+
+
+def plan_job(
+    members: list[Member],
+    selection: Selection,
+    world_size: int,
+    peak_tflops: float | None,
+    given: GivenFlops | None,
+) -> Job:
+    def mean(column: Callable[[StepSums], Ints | Floats]) -> float:
+        return _mean(members, selection.chosen, selection.weights, column)
+
+    summaries = [member.summary for member in members]
+    stages = find_stages(members, world_size)
+    splits = match_legs(members, selection, stages, world_size)
+    rating = find_rating(summaries, peak_tflops)
+    if given := given or _flops_from_capture(summaries[0]):
+        by_shapes_ns = rating.useful_ns(mean(lambda s: s.flops), mean(lambda s: s.fp8_flops))
+        rating = spread(rating, given.model_flops / world_size, by_shapes_ns, mean(lambda s: s.unrated_ns))
+    timed_ms = [ms for summary in summaries for ms in summary.side.unprofiled_step_ms or [] if ms > 0]
+    unprofiled_ms = statistics.median(timed_ms) if timed_ms else None
+    profiler_ns = max(0, round(mean(lambda s: s.dur_ns) - unprofiled_ms * NS_PER_MS)) if unprofiled_ms else 0
+
+    heaviest_ns: dict[tuple[int, StepKey], int] = defaultdict(int)
+    for member, keys in zip(members, selection.keys, strict=True):
+        if member.rank in stages.pipeline:
+            for key, busy_ns in zip(keys, member.summary.sums.busy_ns.tolist(), strict=True):
+                place = stages.pipeline[member.rank], key
+                heaviest_ns[place] = max(heaviest_ns[place], busy_ns)
+    used = [index for index, chosen in enumerate(selection.chosen) if len(chosen)]
+    plans, chosen_keys = [], []
+    for index in used:
+        member, chosen = members[index], selection.chosen[index]
+        chosen_keys.append([selection.keys[index][step] for step in chosen])
+        limit_ns = [heaviest_ns[stages.pipeline.get(member.rank, -1), key] for key in chosen_keys[-1]]
+        imbalance_ns = (np.array(limit_ns) - member.summary.sums.busy_ns[chosen]).clip(0)
+        plans.append(Plan(member.rank, chosen, rating, splits[index], imbalance_ns, profiler_ns))
+    return Job(
+        members=[members[index] for index in used],
+        plans=plans,
+        weights=[selection.weights[index] for index in used],
+        keys=chosen_keys,
+        steps=selection.steps,
+        world_size=world_size,
+        stages=stages,
+        rating=rating,
+        given=given,
+        unprofiled_step_ms=unprofiled_ms,
+    )
+
+
+def _flops_from_capture(summary: Summary) -> GivenFlops | None:
+    side = summary.side
+    if side.model_flops and side.model_flops > 0:
+        return GivenFlops(side.model_flops, None, "given")
+    if side.model_config and side.tokens and side.seq_len:
+        source = str(side_path(summary.path))
+        counted = config_flops(side.model_config, tokens=side.tokens, seq_len=side.seq_len, source=source)
+        return GivenFlops(counted.model_flops, counted.palm_flops, "config")
+    return None

@@ -1,0 +1,224 @@
+"""One rank's part in each collective or send: the small table that crosses ranks.
+
+A leg joins a message that the host issued to the kernel or gloo span that carried it. A batch of
+sends and receives is several legs on one kernel. A leg without a kernel still keeps its place in line.
+"""
+
+import math
+import re
+from collections import defaultdict, deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mfu_audit.ledger.activity import Activity
+from mfu_audit.ledger.groups import OPERATIONS, POINT_TO_POINT, ROLES, operation_of, role_of
+from mfu_audit.ledger.issued import Message
+from mfu_audit.ledger.kinds import is_comm_kernel
+from mfu_audit.ledger.roles import Role
+from mfu_audit.ledger.tree import Tree
+from mfu_audit.model import Ints, Mask
+from mfu_audit.trace.columns import Category, Group
+
+# Each of gloo's sends and receives runs on its own; none queues behind another.
+UNORDERED = -2
+# What gloo runs for an operation that it has no algorithm for.
+_GLOO_RUNS_AS = {"reduce_scatter": "all_reduce"}
+
+
+@dataclass(frozen=True)
+class Legs:
+    """In the order of issue. `row` is the carrier's row in the rank's work, or -1."""
+
+    row: Ints
+    launch_ns: Ints
+    dur_ns: Ints
+    end_ns: Ints
+    operation: Ints
+    role: Ints
+    group: Ints
+    seq: Ints
+    bytes: Ints
+    peer: Ints
+    groups: list[Group]
+
+
+def gloo_activity(tree: Tree, root: Ints, messages: dict[int, Message]) -> Activity:
+    """gloo's spans, each with the c10d call that queued it as its `site`. Completes those messages."""
+    trace = tree.trace
+    spans = np.flatnonzero(tree.has(Role.GLOO))
+    spans = spans[np.argsort(trace.start_ns[spans], kind="stable")]
+    waiting: dict[str, deque[int]] = defaultdict(deque)
+    # A call that holds a device backend's label did not go to gloo.
+    elsewhere = set(root[tree.has(Role.COMM) & tree.named("ccl:")].tolist()) if len(spans) else set(messages)
+    for call, message in messages.items():
+        if call not in elsewhere:
+            waiting[_GLOO_RUNS_AS.get(message.operation, message.operation)].append(call)
+    site = np.full(len(spans), -1)
+    is_p2p = np.zeros(len(spans), np.bool_)
+    for index, span in enumerate(spans.tolist()):
+        operation, inputs = operation_of(tree.name_of(span)), trace.input_table[trace.inputs[span]]
+        is_p2p[index] = operation in POINT_TO_POINT
+        queue = waiting[operation if waiting[operation] else _GLOO_RUNS_AS.get(operation, operation)]
+        elements = math.prod(inputs.dim(0)) if inputs.dim(0) else 0
+        # Two threads serve a group, so spans may start slightly out of order: prefer the same size.
+        ready = [
+            queue[at] for at in range(min(len(queue), 8)) if trace.start_ns[queue[at]] <= trace.start_ns[span]
+        ]
+        if ready:
+            call = next((call for call in ready if messages[call].elements == elements), ready[0])
+            queue.remove(call)
+            site[index] = call
+            known = messages[call]
+            messages[call] = replace(
+                known, elements=known.elements or elements, dtype=known.dtype or inputs.dtype(0)
+            )
+    start_ns, end_ns = tree.spans(spans)
+    launch_ns = np.where(site >= 0, trace.start_ns[site], start_ns)
+    stream = np.where(is_p2p, UNORDERED, trace.thread[spans])
+    start_ns = np.where(is_p2p, launch_ns, start_ns)
+    return Activity(spans, site, np.full(len(spans), -1), stream, start_ns, end_ns, launch_ns, launch_ns)
+
+
+def communicating(tree: Tree, activity: Activity, patterns: tuple[str, ...]) -> Mask:
+    """The launching operator decides what a kernel is; its name is the fallback."""
+    trace = tree.trace
+    is_kernel = (activity.event >= 0) & (trace.category[activity.event] == Category.KERNEL)
+    name = tree.name[activity.event]
+    by_name = np.zeros(len(tree.names), np.bool_)
+    for index in np.flatnonzero(np.bincount(name[is_kernel])).tolist():
+        text = tree.names[index]
+        by_name[index] = is_comm_kernel(text) or any(re.search(p, text, re.IGNORECASE) for p in patterns)
+    is_gloo = tree.role[activity.event] == Role.GLOO
+    is_comm: Mask = is_gloo | (is_kernel & (by_name[name] | (tree.role[activity.site] == Role.COMM)))
+    return is_comm
+
+
+def find_legs(
+    tree: Tree,
+    activity: Activity,
+    is_comm: Mask,
+    root: Ints,
+    messages: dict[int, Message],
+    groups: list[Group],
+) -> Legs:
+    """`activity` is in launch order, and `groups` are those that the rank belongs to."""
+    trace = tree.trace
+    rows = np.flatnonzero(is_comm)
+    calls = root[activity.site[rows]].tolist()
+    carried = set(calls)
+    idle = deque(call for call in messages if call not in carried)
+    found: list[tuple[int, int, Message]] = []
+    unexplained = []
+    for row, call, launch_ns in zip(rows.tolist(), calls, activity.launch_ns[rows].tolist(), strict=True):
+        event = int(activity.event[row])
+        message = messages.get(call, Message())
+        if args := trace.comm_args.get(event):
+            message = message.with_args(args)
+        named = operation_of(tree.name_of(event))
+        # A batch is launched after its calls have returned, and its kernel carries no metadata.
+        is_batch = message.operation in ("other", "send_recv") and activity.stream[row] != UNORDERED
+        batch = []
+        while idle and trace.start_ns[idle[0]] <= launch_ns:
+            earlier = messages[idle[0]]
+            in_batch = earlier.operation == named or (earlier.operation in ("send", "recv") and is_batch)
+            if is_batch and in_batch and named in (earlier.operation, "send_recv", "other"):
+                batch.append((row, launch_ns, earlier))
+            else:
+                found.append((-1, int(trace.start_ns[idle[0]]), earlier))
+            idle.popleft()
+        if not batch and message.operation == "other":
+            unexplained.append(len(found))
+            message = replace(message, operation=named)
+        found += batch or [(row, launch_ns, message)]
+    found += [(-1, int(trace.start_ns[call]), messages[call]) for call in idle]
+    _explain_by_neighbours(tree, activity, found, unexplained)
+    found = [leg for leg in found if leg[0] >= 0 or leg[2].operation not in ("other", "send_recv")]
+    return _table(activity, found, groups, trace.rank, trace.world_size)
+
+
+def _explain_by_neighbours(
+    tree: Tree, activity: Activity, found: list[tuple[int, int, Message]], unexplained: list[int]
+) -> None:
+    """SendRecv also serves all-to-all. Without its launch, a kernel is what its namesakes on the stream are."""
+    vague = [index for index in unexplained if found[index][2].operation in ("send_recv", "other")]
+    if not vague:
+        return
+    seen: dict[tuple[int, int], set[str]] = defaultdict(set)
+    skipped = set(unexplained)
+    for index, (row, _, message) in enumerate(found):
+        if row >= 0 and index not in skipped:
+            seen[tree.name[activity.event[row]], activity.stream[row]].add(message.operation)
+    has_sends = any(operation in POINT_TO_POINT for names in seen.values() for operation in names)
+    for index in vague:
+        row, launch_ns, message = found[index]
+        namesakes = seen.get((tree.name[activity.event[row]], activity.stream[row]))
+        if namesakes:
+            operations = {"send_recv" if name in POINT_TO_POINT else name for name in namesakes}
+            operation = operations.pop() if len(operations) == 1 else "other"
+        else:
+            operation = message.operation if has_sends or activity.launch_ns[row] >= 0 else "other"
+        found[index] = row, launch_ns, replace(message, operation=operation)
+
+
+def _complete_group(group: Group, is_p2p: bool, groups: list[Group]) -> Group:
+    listed = next((known for known in groups if group.name and known.name == group.name), None)
+    if listed and (not group.ranks or group.ranks == listed.ranks):
+        return listed._replace(description=listed.description or group.description)
+    if group != Group():
+        return group
+    # With no metadata, the group is known only if all that the rank belongs to have the same members.
+    shared = [known for known in groups if known.size > 1]
+    if is_p2p:
+        shared = [known for known in shared if re.search("pp|pipeline", known.description.lower())] or shared
+    if len({known.ranks for known in shared}) == 1:
+        return shared[0] if len(shared) == 1 else Group("", "", shared[0].ranks, shared[0].size)
+    return group
+
+
+def _table(
+    activity: Activity,
+    found: list[tuple[int, int, Message]],
+    groups: list[Group],
+    rank: int | None,
+    world_size: int | None,
+) -> Legs:
+    keys = {(m.group, m.operation in POINT_TO_POINT) for _, _, m in found}
+    complete = {key: _complete_group(*key, groups) for key in keys}
+    table = sorted(set(complete.values()))
+    # Some releases write a peer's index in its group where later ones write its rank.
+    local_groups = {
+        m.group
+        for _, _, m in found
+        if m.peer >= 0 and m.group.ranks and (m.peer == rank or m.peer not in m.group.ranks)
+        if not m.peer_is_local
+    }
+    # The backward twin of a collective is often launched with no sign of its purpose.
+    roles = {(m.group, m.operation, m.bytes): m.role for _, _, m in found if m.role and m.bytes}
+    columns = []
+    for row, launch_ns, message in found:
+        is_p2p = message.operation in POINT_TO_POINT
+        group = complete[message.group, is_p2p]
+        peer = message.peer if is_p2p else -1
+        if peer >= 0 and (message.peer_is_local or message.group in local_groups):
+            has_subgroups = any(1 < known.size < (world_size or 0) for known in groups)
+            peer = group.ranks[peer] if peer < len(group.ranks) else -1 if has_subgroups else peer
+        if is_p2p and peer < 0 and world_size == 2 and rank in (0, 1):
+            peer = 1 - rank
+        role = role_of(group.description) or message.role
+        role = role or roles.get((message.group, message.operation, message.bytes), "")
+        if is_p2p and role != "CP":
+            role = "PP"
+        operation = OPERATIONS.index(message.operation)
+        seq = -1 if is_p2p else message.seq
+        columns.append(
+            (row, launch_ns, operation, ROLES.index(role), table.index(group), seq, message.bytes, peer)
+        )
+    rows, launches_ns, *described = np.array(columns, np.int64).reshape(-1, 8).T
+    dur_ns, end_ns = np.zeros((2, len(rows)), np.int64)
+    end_ns[rows >= 0] = activity.end_ns[rows[rows >= 0]]
+    dur_ns[rows >= 0] = end_ns[rows >= 0] - activity.start_ns[rows[rows >= 0]]
+    operations, roles_played, group_numbers, seqs, sizes, peers = described
+    return Legs(
+        rows, launches_ns, dur_ns, end_ns, operations, roles_played, group_numbers, seqs, sizes, peers, table
+    )

@@ -1,0 +1,101 @@
+"""Tells forward, backward, recomputation and optimizer apart, without Python stacks."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from mfu_audit.ledger.calls import Calls
+from mfu_audit.ledger.intervals import Spans, containing, union
+from mfu_audit.ledger.roles import Role
+from mfu_audit.ledger.tree import Tree
+from mfu_audit.model import Ints, Mask
+
+PHASES = ("", "forward", "backward", "optimizer", "loader")
+UNKNOWN, FORWARD, BACKWARD, OPTIMIZER, LOADER = range(len(PHASES))
+
+_REAL_COMPUTE = r"^CompiledFunction$|^aten::\w*(_norm|gelu|silu|softmax|dropout)$"
+
+
+def find_phases(tree: Tree) -> Ints:
+    trace = tree.trace
+    phase = np.full(len(tree.name), FORWARD, np.int8)
+    phase[tree.under(tree.has(Role.BACKWARD_HOST, Role.BACKWARD_NODE))] = BACKWARD
+    label = tree.nearest(tree.has(Role.OPTIMIZER, Role.CLIP))[:-1]
+    inside = np.flatnonzero((label >= 0) & (phase[:-1] == FORWARD))
+    # Given a closure, as Lightning does, optimizer.step() runs forward and backward before its own work.
+    node_ends_ns = np.sort(np.r_[-1, tree.spans(tree.has(Role.BACKWARD_HOST, Role.BACKWARD_NODE)).end_ns])
+    closure_end_ns = node_ends_ns[np.searchsorted(node_ends_ns, trace.end_ns[label[inside]], "right") - 1]
+    phase[inside[trace.end_ns[inside] >= closure_end_ns]] = OPTIMIZER
+    phase[tree.under(tree.has(Role.LOADER))] = LOADER
+    phase[-1] = UNKNOWN
+    return phase
+
+
+def find_recomputed(tree: Tree, calls: Calls, phase: Ints, step_spans: Spans) -> Mask:
+    recomputed = _eager(tree) | tree.under(tree.has(Role.RECOMPUTE))
+    inside_graph = _compiled(tree, calls, phase, recomputed, step_spans)
+    return recomputed | tree.under(inside_graph)
+
+
+def _eager(tree: Tree) -> Mask:
+    """A forward operator that autograd records while it runs a backward node is being recomputed."""
+    trace = tree.trace
+    is_host = tree.has(Role.BACKWARD_HOST)
+    if not is_host.any():
+        # Before torch 1.10 there is no host event, and reentrant checkpointing is the only sort.
+        is_host = tree.has(Role.BACKWARD_NODE)
+        is_host &= tree.under(tree.named(r"^CheckpointFunctionBackward$"))
+    host = tree.nearest(is_host)
+    numbered = np.append(trace.is_numbered_forward, False) & ~tree.has(Role.BACKWARD_HOST, Role.BACKWARD_NODE)
+    candidate = (host >= 0) & (tree.nearest(numbered) > host)
+    if not candidate.any():
+        return candidate
+    # FSDP and DTensor leave numbered operators in backward too, but no real compute.
+    replays = np.zeros(len(host), np.bool_)
+    replays[host[candidate & (tree.has(Role.HEAVY) | tree.named(_REAL_COMPUTE))]] = True
+    # A graph that is built here and run later is a double backward.
+    flows = trace.flows
+    origin = host[tree.at(flows.thread, flows.from_ns)]
+    replays[origin[flows.to_ns > trace.end_ns[origin]]] = False
+    return candidate & replays[host]
+
+
+def in_compiled_backward(tree: Tree) -> Mask:
+    return tree.under(tree.named(r"^CompiledFunctionBackward$"))
+
+
+def _compiled(tree: Tree, calls: Calls, phase: Ints, eager: Mask, step_spans: Spans) -> Mask:
+    """A compiled backward shows recomputation only as forward calls, or as more than two matmuls a forward."""
+    found = np.zeros(len(phase), np.bool_)
+    suspect = in_compiled_backward(tree) & ~eager
+    if not suspect[calls.events].any():
+        return found
+    trace = tree.trace
+    forward: dict[tuple[int, ...], list[object]] = defaultdict(list)
+    backward: dict[tuple[int, ...], list[tuple[int, object]]] = defaultdict(list)
+    steps = containing(union(step_spans), trace.start_ns[calls.events])
+    for event, step in zip(calls.events.tolist(), steps.tolist(), strict=True):
+        signature = calls.signature[event]
+        gemm = calls.costs[signature].gemm
+        if suspect[event] and _is_forward_call(tree, event, calls.kinds[signature]):
+            found[event] = True
+        elif gemm and step >= 0:
+            # A matmul and its two gradients have the same three sizes.
+            family = (step, gemm.batch, *sorted(gemm[1:]))
+            if suspect[event]:
+                backward[family].append((event, gemm))
+            elif phase[event] == FORWARD:
+                forward[family].append(gemm)
+    for family, members in backward.items():
+        surplus = len(members) - 2 * len(forward[family])
+        twins = [event for event, gemm in members if gemm in forward[family]]
+        found[twins[: max(0, min(surplus, len(forward[family])))]] = True
+    return found
+
+
+def _is_forward_call(tree: Tree, event: int, kind: str) -> bool:
+    name = tree.name_of(event)
+    if kind == "matmul":
+        has_bias = len(tree.trace.input_table[tree.trace.inputs[event]].dim(0)) == 1
+        return name == "aten::addmm" and has_bias
+    return "backward" not in name and "bwd" not in name and "grad" not in name

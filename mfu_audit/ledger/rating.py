@@ -1,0 +1,104 @@
+"""The peak that work is rated against, and how a user's FLOP count spreads over the kernels."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mfu_audit.hardware.table import DeviceSpec, find_device
+from mfu_audit.ledger.capture import Summary
+from mfu_audit.model import Device
+
+# TFLOP/s to FLOPs per nanosecond.
+_FLOPS_PER_NS = 1e3
+
+
+@dataclass(frozen=True)
+class Rating:
+    """A rated call is useful for `rated_scale` times its FLOPs over the peak.
+
+    With the model's FLOPs given, an unrated call is useful for `unrated_share` of its time.
+    """
+
+    device: Device
+    spec: DeviceSpec | None
+    rated_scale: float = 1.0
+    unrated_share: float | None = None
+
+    def useful_ns(self, flops: float, fp8_flops: float = 0.0) -> float:
+        """`fp8_flops` is the part of `flops` that is rated against the fp8 peak."""
+        if self.device.peak_tflops is None:
+            return 0.0
+        spec = self.spec
+        speedup = (spec.fp8_tflops or spec.peak_tflops) / spec.peak_tflops if spec else 2.0
+        return (flops - fp8_flops + fp8_flops / speedup) / self.device.peak_tflops / _FLOPS_PER_NS
+
+    def slowdown(self, dtype: str) -> float:
+        """How much longer than at the 16-bit peak the same work takes in this dtype."""
+        spec = self.spec
+        if spec is None:
+            return 1.0
+        if dtype == "tf32":
+            return spec.peak_tflops / (spec.tf32_tflops or spec.fp32_tflops)
+        is_slow = dtype in ("fp32", "fp64") or (dtype == "bf16" and not spec.native_bf16)
+        return spec.peak_tflops / spec.fp32_tflops if is_slow else 1.0
+
+
+@dataclass(frozen=True)
+class GivenFlops:
+    """For the whole job and one step."""
+
+    model_flops: float
+    palm_flops: float | None
+    source: Literal["given", "config"]
+
+
+def device_spec(summary: Summary) -> DeviceSpec | None:
+    found = summary.device
+    if found is None:
+        return None
+    major, minor = found.compute_major, found.compute_minor
+    return find_device(
+        found.name,
+        sms=found.num_sms,
+        memory_bytes=found.total_global_mem,
+        capability=None if major is None or minor is None else (major, minor),
+        warp_size=found.warp_size,
+    )
+
+
+def device_name(summary: Summary) -> str:
+    if not summary.is_gpu:
+        return "CPU"
+    if spec := device_spec(summary):
+        return spec.name
+    return (summary.device.name if summary.device else "") or summary.other_accelerator or "unnamed GPU"
+
+
+def find_rating(summaries: list[Summary], peak_tflops: float | None) -> Rating:
+    first = next((summary for summary in summaries if summary.device), summaries[0])
+    if first.is_gpu:
+        spec = device_spec(first)
+        name = (first.device.name if first.device else "") or device_name(first)
+        source: Literal["given", "table"] | None = "given" if peak_tflops else "table" if spec else None
+        if spec is None:
+            return Rating(Device(name, "gpu", peak_tflops, source), None)
+        ceiling = min(1.0, spec.best_matmul_share) if spec.best_matmul_share and not peak_tflops else None
+        return Rating(
+            Device(name, "gpu", peak_tflops or spec.peak_tflops, source, spec.memory_gb_s, ceiling), spec
+        )
+    peaks = [summary.side.cpu_peak for summary in summaries if summary.side.cpu_peak]
+    name = next((peak.name for peak in peaks if peak.name), "CPU")
+    if peak_tflops or not any(peak.tflops > 0 for peak in peaks):
+        return Rating(Device(name, "cpu", peak_tflops, "given" if peak_tflops else None), None)
+    # A benchmark on a busy machine can come out below what the job itself reached.
+    fastest = max(float(summary.sums.fastest_tflops.max()) for summary in summaries)
+    return Rating(Device(name, "cpu", max(fastest, *(peak.tflops for peak in peaks)), "measured"), None)
+
+
+def spread(rating: Rating, flops_per_rank: float, by_shapes_ns: float, unrated_ns: float) -> Rating:
+    """What the user counts beyond the shapes goes to the unrated calls first."""
+    if rating.device.peak_tflops is None:
+        return rating
+    wanted_ns = rating.useful_ns(flops_per_rank)
+    to_unrated_ns = min(max(0.0, wanted_ns - by_shapes_ns), unrated_ns)
+    scale = (wanted_ns - to_unrated_ns) / by_shapes_ns if by_shapes_ns else 1.0
+    return Rating(rating.device, rating.spec, scale, to_unrated_ns / unrated_ns if unrated_ns else 0.0)

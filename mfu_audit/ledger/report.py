@@ -1,0 +1,142 @@
+"""From a job's totals to the report, all but its findings."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from mfu_audit.ledger import kinds
+from mfu_audit.ledger.job import Job
+from mfu_audit.ledger.selection import StepKey
+from mfu_audit.ledger.tally import CALLS, TIME_NS
+from mfu_audit.ledger.totals import Totals
+from mfu_audit.model import (
+    CAUSES,
+    NS_PER_MS,
+    Cause,
+    DetailRow,
+    Floats,
+    Ints,
+    OpRow,
+    RankRow,
+    Report,
+    StepRow,
+)
+
+
+@dataclass(frozen=True)
+class _Utilization:
+    flops_per_rank: float | None = None
+    source: Literal["shapes", "given", "config"] | None = None
+    mfu: float | None = None
+    mfu_max: float | None = None
+    mfu_palm: float | None = None
+    hfu: float | None = None
+
+
+def build_report(job: Job, totals: Totals) -> Report:
+    ledger_ms = {cause.name: totals.cause_ns(cause) / NS_PER_MS for cause in Cause}
+    utilization = _utilization(job, totals)
+    details = sorted(totals.details_ns.items(), key=lambda item: (item[0][0], -item[1], item[0][1]))
+    return Report(
+        device=job.rating.device,
+        world_size=job.world_size,
+        ranks_seen=len(job.ranks),
+        steps=[number for number, _ in job.steps],
+        step_ms=sum(ledger_ms.values()),
+        unprofiled_step_ms=job.unprofiled_step_ms,
+        unprofiled_steps_ms=job.summaries[0].side.unprofiled_step_ms or [],
+        model_flops_per_rank=utilization.flops_per_rank,
+        flops_source=utilization.source,
+        mfu=utilization.mfu,
+        mfu_max=utilization.mfu_max,
+        mfu_palm=utilization.mfu_palm,
+        hfu=utilization.hfu,
+        ledger_ms=ledger_ms,
+        unknown_causes=[cause.name for cause in _unknown_causes(job, totals, utilization)],
+        overlap=totals.hidden_comm_ns / totals.comm_ns if totals.comm_ns else None,
+        details=[DetailRow(cause.name, detail, time_ns / NS_PER_MS) for (cause, detail), time_ns in details],
+        ranks=_rank_rows(job, totals),
+        by_step=_step_rows(job, totals),
+        ops=_op_rows(totals),
+        collectives=totals.traffic.rows(),
+    )
+
+
+def _utilization(job: Job, totals: Totals) -> _Utilization:
+    rating, step_ns = job.rating, totals.step_ns
+    if rating.device.kind == "gpu" and not any(summary.has_kernels for summary in job.summaries):
+        return _Utilization()
+    unrated = totals.cause_ns(Cause.unrated_compute) / step_ns
+    flops, palm_flops = job.mean(lambda s: s.flops), job.mean(lambda s: s.palm_flops)
+    useful_ns = rating.useful_ns(flops, job.mean(lambda s: s.fp8_flops))
+    source: Literal["shapes", "given", "config"] = "shapes"
+    if given := job.given:
+        masked = palm_flops - flops
+        flops, source = given.model_flops / job.world_size, given.source
+        palm_flops = given.palm_flops / job.world_size if given.palm_flops else flops + masked
+        useful_ns = rating.useful_ns(flops)
+    if not flops:
+        return _Utilization(mfu_max=unrated)
+    if rating.device.peak_tflops is None:
+        return _Utilization(flops, source, mfu_max=unrated)
+    again_ns = rating.useful_ns(
+        job.mean(lambda s: s.recomputed_flops), job.mean(lambda s: s.recomputed_fp8_flops)
+    )
+    mfu = useful_ns / step_ns
+    hfu = None if job.mean(lambda s: s.unrated_recomputed_ns) > 0.01 * step_ns else mfu + again_ns / step_ns
+    # With the model's FLOPs given, time that is still unrated can hold no more of them.
+    return _Utilization(
+        flops, source, mfu, mfu + unrated * (not given), rating.useful_ns(palm_flops) / step_ns, hfu
+    )
+
+
+def _unknown_causes(job: Job, totals: Totals, utilization: _Utilization) -> list[Cause]:
+    summaries = job.summaries
+    if job.rating.device.kind == "gpu" and not any(summary.has_kernels for summary in summaries):
+        return [cause for cause in Cause if cause != Cause.unrated_compute]
+    unknown = [Cause.useful] if utilization.mfu is None else []
+    if "compiled backward" in job.signs or not all(summary.has_operators for summary in summaries):
+        unknown.append(Cause.recomputation)
+    is_unmatched = any(plan.split.unmatched.any() for plan in job.plans)
+    if totals.comm_ns and (len(job.ranks) < job.world_size or is_unmatched):
+        unknown.append(Cause.straggler_wait)
+    return unknown
+
+
+def _ledger_ms(ledger_ns: Ints | Floats) -> dict[str, float]:
+    return dict(zip(CAUSES, (ledger_ns.mean(axis=0) / NS_PER_MS).tolist(), strict=True))
+
+
+def _rank_rows(job: Job, totals: Totals) -> list[RankRow]:
+    hosts = {member.rank: member.summary.host_name for member in job.members}
+    rows = []
+    for rank, found in totals.ranks.items():
+        ledger_ms = _ledger_ms(found.ledger_ns)
+        caused_ms = totals.details_ns.get((Cause.straggler_wait, f"rank {rank}"), 0.0) / NS_PER_MS
+        stage = job.stages.stage.get(rank)
+        rows.append(RankRow(rank, sum(ledger_ms.values()), ledger_ms, hosts[rank], stage, caused_ms))
+    return rows
+
+
+def _step_rows(job: Job, totals: Totals) -> list[StepRow]:
+    by_step: dict[StepKey, list[Ints]] = defaultdict(list)
+    for found in totals.ranks.values():
+        for key, ledger_ns in zip(found.steps, found.ledger_ns, strict=True):
+            by_step[key].append(ledger_ns)
+    ledgers = [_ledger_ms(np.array(by_step[key])) for key in job.steps]
+    return [
+        StepRow(key[0], sum(ledger.values()), ledger) for key, ledger in zip(job.steps, ledgers, strict=True)
+    ]
+
+
+def _op_rows(totals: Totals) -> list[OpRow]:
+    rows = []
+    for op, sums in totals.ops.items():
+        if op.kind != kinds.COMMUNICATION:
+            calls, time_ns, flops = float(sums[CALLS]), float(sums[TIME_NS]), op.executed_flops
+            tflops = flops * calls / time_ns / 1000 if flops and time_ns else None
+            described = op.name, op.kernel, op.kind, op.phase, op.recomputed, op.cost.shape, op.cost.dtype
+            rows.append(OpRow(*described, calls, time_ns / NS_PER_MS, flops, op.cost.bytes, tflops))
+    return sorted(rows, key=lambda row: (-row.ms, row.name, row.kernel, row.shape, row.phase))

@@ -1,0 +1,108 @@
+"""What a host event is, going by its name."""
+
+import re
+from enum import IntEnum, auto
+from functools import lru_cache
+
+from mfu_audit.ledger.flops import has_formula
+
+
+class Role(IntEnum):
+    LABEL = 0
+    STEP = auto()
+    BACKWARD_HOST = auto()
+    BACKWARD_NODE = auto()
+    OPTIMIZER = auto()
+    CLIP = auto()
+    LOADER = auto()
+    GC = auto()
+    CHECKPOINT = auto()
+    PROFILER = auto()
+    RECOMPUTE = auto()
+    COMPILED_GRAPH = auto()
+    # The host's side of communication: the call that issues it, a wrapper around that, a wait for it.
+    COMM = auto()
+    COMM_WRAPPER = auto()
+    WAIT = auto()
+    GLOO = auto()
+    # A matmul, convolution or attention, and any other operator.
+    HEAVY = auto()
+    OPERATOR = auto()
+    # Calls into the device's runtime.
+    LAUNCH = auto()
+    COPY_CALL = auto()
+    SYNC = auto()
+    EVENT_SYNC = auto()
+    MALLOC = auto()
+    FREE = auto()
+    STREAM_WAIT = auto()
+    BEGIN_CAPTURE = auto()
+    END_CAPTURE = auto()
+    RUNTIME = auto()
+
+
+STEP_MARK = re.compile(r"ProfilerStep#([0-9]{1,9})$")
+STAGE_LABEL = re.compile(r"(?:mfu_audit::stage |PP:)([0-9]{1,6})([FBIW])([0-9]{1,6})$")
+
+_HOST = {
+    Role.STEP: STEP_MARK.pattern,
+    Role.BACKWARD_HOST: r"^autograd::engine::evaluate_function",
+    Role.OPTIMIZER: r"^Optimizer\.(step|zero_grad)#",
+    Role.CLIP: r"^mfu_audit::clip_grad",
+    Role.LOADER: r"^enumerate\(Data(Loader|Pipe)\)|^mfu_audit::dataloader|dataloader_next$"
+    r"|dataloader\.py\(\d+\): __next__$|^(?i:data_?load(er|ing)?|(load|get|next)_batch)$",
+    Role.GC: r"^mfu_audit::gc|^Python GC|^<built-in function collect>",
+    Role.CHECKPOINT: r"^mfu_audit::checkpoint|\.py\(\d+\): (async_)?save$|\]save_checkpoint$",
+    Role.PROFILER: r"^mfu_audit::profiler",
+    Role.RECOMPUTE: r"^mfu_audit::recompute",
+    Role.COMPILED_GRAPH: r"^## Call CompiledFxGraph",
+    Role.WAIT: r"^mfu_audit::wait|::wait_tensor$",
+    Role.HEAVY: r"^mfu_audit::matmul ",
+    Role.LABEL: r"^mfu_audit::|^FSDP::",
+    Role.GLOO: r"^(gloo|mpi):(?!:)",
+    Role.COMM: r"^c10d::|^record_param_comms$|^[nrxh]ccl:(?!:)|^(symm_mem|_C_custom_ar|deep_ep)::(?!fused)",
+    Role.COMM_WRAPPER: r"^_?c10d_functional(_autograd)?::",
+    Role.BACKWARD_NODE: r"^torch::(autograd|jit)::|^[A-Za-z_]\w*Backward\d*$",
+}
+_RUNTIME = {
+    Role.LAUNCH: r"Launch(Cooperative)?Kernel|GraphLaunch|KernelLaunch",
+    Role.COPY_CALL: r"Memcpy",
+    Role.EVENT_SYNC: r"EventSynchronize",
+    Role.SYNC: r"Synchronize",
+    Role.FREE: r"Free(Host)?$|MemUnmap|MemRelease|MemFree(_v2)?$",
+    Role.MALLOC: r"Malloc(?!Async)|HostAlloc|HostRegister|Mem(Alloc|Create|Map|SetAccess)",
+    Role.STREAM_WAIT: r"StreamWaitEvent",
+    Role.BEGIN_CAPTURE: r"StreamBeginCapture",
+    Role.END_CAPTURE: r"StreamEndCapture",
+}
+_HOST_PATTERNS = [(role, re.compile(pattern)) for role, pattern in _HOST.items()]
+_RUNTIME_PATTERNS = [(role, re.compile(pattern)) for role, pattern in _RUNTIME.items()]
+_OPERATOR = re.compile(r"[\w.]+::[\w:]+$|triton_|cpp_fused")
+_HEAVY_OPERATOR = re.compile(
+    r"::.*(attention|attn|(?<!fb)gemm|matmul|conv(olution|[123]d|_transpose)|(?<![a-z])linear|_mm$|lstm|rnn)"
+)
+_LOOKS_HEAVY_ONLY = re.compile(r"upsample|quantize|cache|flatten_weight|cell")
+_HAS_USEFUL_INPUTS = re.compile(r"^aten::(tril|triu)_?$|^aten::embedding$")
+
+
+@lru_cache(maxsize=65536)
+def host_role(name: str) -> Role:
+    for role, pattern in _HOST_PATTERNS:
+        if pattern.search(name):
+            return role
+    if has_formula(name):
+        return Role.HEAVY
+    if not _OPERATOR.match(name):
+        return Role.LABEL
+    return (
+        Role.HEAVY if _HEAVY_OPERATOR.search(name) and not _LOOKS_HEAVY_ONLY.search(name) else Role.OPERATOR
+    )
+
+
+@lru_cache(maxsize=4096)
+def runtime_role(name: str) -> Role:
+    return next((role for role, pattern in _RUNTIME_PATTERNS if pattern.search(name)), Role.RUNTIME)
+
+
+def wants_inputs(name: str) -> bool:
+    return host_role(name) in (Role.HEAVY, Role.COMM, Role.GLOO) or bool(_HAS_USEFUL_INPUTS.match(name))

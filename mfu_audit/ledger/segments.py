@@ -1,0 +1,259 @@
+"""The ledger of one capture. `build_segments` lists its layers in the order of precedence."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfu_audit.ledger import kinds
+from mfu_audit.ledger.activity import ON_HOST
+from mfu_audit.ledger.capture import Capture
+from mfu_audit.ledger.host import Block, Doing
+from mfu_audit.ledger.intervals import Layer, Painted, Spans, containing, covered_ns, paint, union
+from mfu_audit.ledger.job import Plan
+from mfu_audit.ledger.legs import UNORDERED
+from mfu_audit.ledger.work import Op, Work
+from mfu_audit.model import Cause, Floats, Ints, Mask, Timeline
+
+_HOST_DETAILS = {
+    Doing.stall: "python",
+    Doing.collective_launch: "launch",
+    Doing.blocked: "sync",
+    Doing.compute: "python",
+}
+_NAMED_HOST_CAUSES = (Doing.gc, Doing.checkpoint, Doing.dataloader, Doing.profiler, Doing.allocator)
+
+
+class Labels(dict[tuple[Cause, str], int]):
+    """Numbers each (cause, detail) as it is first used."""
+
+    def __missing__(self, label: tuple[Cause, str]) -> int:
+        self[label] = len(self)
+        return self[label]
+
+
+@dataclass(frozen=True)
+class Segments:
+    """A source is a row of work; past the last row, a name of the host's; or -1."""
+
+    painted: Painted
+    # The index among the chosen steps.
+    step: Ints
+    labels: list[tuple[Cause, str]]
+    contention_ns: Floats
+
+
+def build_segments(capture: Capture, plan: Plan) -> Segments:
+    work, labels = capture.work, Labels()
+    windows = capture.windows.take(plan.chosen)
+    contention_ns = _contention_ns(work)
+    named_host, idle = _host_layers(capture, labels)
+    # Where the host is the device, a loader that runs beside a collective is what holds the step up.
+    is_cpu = plan.rating.device.kind == "cpu"
+    layers = [
+        *_compute_layers(work, plan, labels, contention_ns),
+        *(named_host if is_cpu else []),
+        *_communication_layers(capture, plan, labels),
+        _layer(work, labels, Cause.host_overhead, ["copy" * (op.kind == kinds.HOST_COPY) for op in work.ops]),
+        _layer(
+            work,
+            labels,
+            Cause.compute_efficiency,
+            ["copy" * (op.kind == kinds.DEVICE_COPY) for op in work.ops],
+        ),
+        Layer(*capture.unrecorded, labels[Cause.unrated_compute, "lost by the profiler"]),
+        _already_launched(work, labels),
+        *([] if is_cpu else named_host),
+        *idle,
+    ]
+    painted = paint(windows, layers, labels[Cause.host_overhead, "python"])
+    if plan.imbalance_ns.any():
+        bubble, imbalance = (labels[Cause.pipeline_bubble, detail] for detail in ("fill_drain", "imbalance"))
+        painted = _carve(painted, windows, [bubble], imbalance, plan.imbalance_ns)
+    if plan.profiler_ns:
+        profiler = labels[Cause.host_overhead, "profiler"]
+        known_ns = covered_ns(windows, Spans(*painted[:2]).take(painted.label == profiler))
+        dispatch = [labels[Cause.host_overhead, detail] for detail in ("launch", "python")]
+        painted = _carve(painted, windows, dispatch, profiler, plan.profiler_ns - known_ns)
+    return Segments(painted, containing(windows, painted.start_ns), list(labels), contention_ns)
+
+
+def _layer(work: Work, labels: Labels, cause: Cause, details: list[str]) -> Layer:
+    """The rows of every Op that is given a detail."""
+    label = np.array([labels[cause, detail] if detail else -1 for detail in details], np.int64)[work.op]
+    rows = np.flatnonzero(label >= 0)
+    return Layer(*work.spans.take(rows), label[rows], rows)
+
+
+def _other_detail(op: Op) -> str:
+    return op.phase if op.phase == "optimizer" else op.kind
+
+
+def _compute_layers(work: Work, plan: Plan, labels: Labels, contention_ns: Floats) -> list[Layer]:
+    rating, ops = plan.rating, work.ops
+    has_peak = rating.device.peak_tflops is not None
+    is_rated = [
+        op.is_model_work and has_peak and (op.cost.flops is not None or rating.unrated_share is not None)
+        for op in ops
+    ]
+    rows = np.flatnonzero(work.where(is_rated))
+    rows = rows[np.argsort(work.start_ns[rows], kind="stable")]
+    ideal_ns = work.per_row(
+        [rating.useful_ns(f := op.cost.flops or 0.0, f * (op.cost.dtype in ("fp8", "fp4"))) for op in ops]
+    )
+    by_share_ns = (
+        work.dur_ns * work.where([op.cost.flops is None for op in ops]) * (rating.unrated_share or 0.0)
+    )
+    useful_ns = (ideal_ns * work.share * rating.rated_scale + by_share_ns)[rows]
+    slowdown = work.per_row([rating.slowdown(op.cost.dtype) for op in ops])[rows]
+    ceiling = 1 / (rating.device.best_matmul_share or 1.0) - 1
+    parts = [
+        (useful_ns, Cause.useful, ""),
+        (contention_ns[rows], Cause.compute_efficiency, "contention"),
+        (useful_ns * (slowdown - 1), Cause.compute_efficiency, "precision"),
+        (useful_ns * ceiling, Cause.compute_efficiency, "ceiling"),
+    ]
+    layers = [
+        _layer(work, labels, Cause.recomputation, [op.kind * (op.recomputed and op.is_compute) for op in ops])
+    ]
+    # Concurrent calls share the device, so their useful times queue up instead of overlapping.
+    busy = union(work.spans.take(rows))
+    limit_ns = busy.end_ns[
+        np.searchsorted(busy.end_ns, work.start_ns[rows], "right").clip(0, len(busy[0]) - 1)
+    ]
+    limit_ns = np.where(work.dur_ns[rows] > 0, limit_ns, 0)
+    taken_ns = np.zeros(len(rows))
+    for part_ns, cause, detail in parts:
+        taken_ns = np.minimum(taken_ns + part_ns, work.dur_ns[rows])
+        start_ns, end_ns = _queued(work.start_ns[rows], taken_ns)
+        by_op = [
+            labels[cause, detail or op.kind] if rated else -1 for op, rated in zip(ops, is_rated, strict=True)
+        ]
+        layers.append(
+            Layer(start_ns, np.minimum(end_ns, limit_ns), np.array(by_op, int)[work.op[rows]], rows)
+        )
+    rated = [op.kind * rated for op, rated in zip(ops, is_rated, strict=True)]
+    return [
+        *layers,
+        _layer(work, labels, Cause.compute_efficiency, rated),
+        _layer(work, labels, Cause.unrated_compute, [op.kind * op.is_model_work for op in ops]),
+        _layer(work, labels, Cause.compute_efficiency, [_other_detail(op) * op.is_compute for op in ops]),
+    ]
+
+
+def _queued(ready_ns: Ints, wanted_ns: Floats) -> Spans:
+    """Lay durations end to end, none before it is ready."""
+    dur_ns = np.rint(wanted_ns).astype(np.int64)
+    total_ns = np.cumsum(dur_ns)
+    end_ns = total_ns + np.maximum.accumulate(ready_ns - (total_ns - dur_ns))
+    return Spans(end_ns - dur_ns, end_ns)
+
+
+def _contention_ns(work: Work) -> Floats:
+    """How much longer a call takes beside a collective than the same call takes alone."""
+    contention_ns = np.zeros(len(work.op))
+    comm = union(work.spans.take(work.where([op.kind == kinds.COMMUNICATION for op in work.ops])))
+    rows = np.flatnonzero(work.where([op.cost.flops is not None for op in work.ops]) & (work.share > 0.5))
+    beside_ns, op = covered_ns(work.spans.take(rows), comm), work.op[rows]
+    alone = rows[beside_ns == 0]
+    alone = alone[np.lexsort((work.dur_ns[alone], work.op[alone]))]
+    first, after = (np.searchsorted(work.op[alone], op, side) for side in ("left", "right"))
+    known = (beside_ns > 0) & (after > first)
+    median_ns = work.dur_ns[alone[(first + after)[known] // 2]]
+    contention_ns[rows[known]] = np.clip(work.dur_ns[rows[known]] - median_ns, 0, beside_ns[known])
+    return contention_ns
+
+
+def _communication_layers(capture: Capture, plan: Plan, labels: Labels) -> list[Layer]:
+    work, split = capture.work, plan.split
+    carried = capture.legs.row >= 0
+    rows = capture.legs.row[carried]
+    start_ns, end_ns = work.spans.take(rows)
+    moving_ns, stages_done_ns = end_ns - split.transfer_ns[carried], start_ns + split.bubble_ns[carried]
+    # gloo's sends stay open while the thread works on; they hold it up only where it waits for them.
+    waits = capture.host.waits
+    blocked_ns = np.zeros(len(work.op), np.int64)
+    blocked_ns[waits.row] = waits.start_ns
+    start_ns = np.where(work.stream[rows] == UNORDERED, blocked_ns[rows], start_ns)
+    moving_ns = np.maximum(moving_ns, start_ns)
+    transfer = [
+        labels[Cause.exposed_communication, f"{op.cost.shape} {op.name}".strip()]
+        if op.kind == kinds.COMMUNICATION
+        else -1
+        for op in work.ops
+    ]
+    late, which = np.unique(split.late[carried], return_inverse=True)
+    waiting = np.array([labels[Cause.straggler_wait, f"rank {r}" if r >= 0 else "peer"] for r in late], int)[
+        which
+    ]
+    bubble = Layer(start_ns, stages_done_ns, labels[Cause.pipeline_bubble, "fill_drain"], rows)
+    return [
+        bubble,
+        Layer(moving_ns, end_ns, np.array(transfer, int)[work.op[rows]], rows),
+        Layer(start_ns, moving_ns, waiting, rows),
+    ]
+
+
+def _already_launched(work: Work, labels: Labels) -> Layer:
+    """The short gap before work that is already queued is the device's own, whatever the host does then."""
+    rows = np.flatnonzero(work.stream > ON_HOST)
+    since_ns = np.maximum(work.launched_ns[rows], work.start_ns[rows] - 50_000)
+    return Layer(since_ns, work.start_ns[rows], labels[Cause.host_overhead, "launch"], rows)
+
+
+def _host_layers(capture: Capture, labels: Labels) -> tuple[list[Layer], list[Layer]]:
+    """The causes that name themselves, and then the rest of what the host does."""
+    work, pieces, waits = capture.work, capture.host.pieces, capture.host.waits
+    label = np.array([labels[Cause.host_overhead, _HOST_DETAILS.get(d, d.name)] for d in Doing])[pieces.label]
+    source = np.where((pieces.source < 0) | (pieces.label == Doing.compute), -1, len(work.op) + pieces.source)
+
+    def layer(rows: Mask) -> Layer:
+        return Layer(pieces.start_ns[rows], pieces.end_ns[rows], label[rows], source[rows])
+
+    # A sync costs the gap after it, up to the lead that the host gave away by waiting.
+    blocked = waits.blocked(work)
+    drains = (waits.why <= Block.pageable_copy) & (blocked.end_ns > blocked.start_ns)
+    next_ns = np.r_[work.start_ns, np.iinfo(np.int64).max][np.searchsorted(work.launch_ns, waits.end_ns)]
+    until_ns = np.minimum(next_ns, waits.end_ns + (blocked.end_ns - blocked.start_ns))
+    sync = labels[Cause.host_overhead, "sync"]
+    after_sync = Layer(waits.start_ns[drains], until_ns[drains], sync, len(work.op) + waits.name[drains])
+    is_named = np.isin(pieces.label, _NAMED_HOST_CAUSES)
+    return [layer(is_named)], [after_sync, layer(~is_named & (pieces.label != Doing.compute))]
+
+
+def _carve(painted: Painted, windows: Spans, among: list[int], label: int, budget_ns: Ints) -> Painted:
+    """Relabel so much time of each step, shortest segments first: the long ones have causes of their own."""
+    rows = np.flatnonzero(np.isin(painted.label, among))
+    step, dur_ns = containing(windows, painted.start_ns[rows]), (painted.end_ns - painted.start_ns)[rows]
+    order = np.lexsort((dur_ns, step))
+    rows, step, dur_ns = rows[order], step[order], dur_ns[order]
+    before_ns = np.cumsum(dur_ns) - dur_ns
+    taken_ns = np.clip(budget_ns[step] - (before_ns - before_ns[np.searchsorted(step, step)]), 0, dur_ns)
+    carved = Layer(painted.start_ns[rows], painted.start_ns[rows] + taken_ns, label, painted.source[rows])
+    return paint(windows, [carved, Layer(*painted)], label)
+
+
+def build_timelines(capture: Capture, plan: Plan) -> list[Timeline]:
+    segments, work = build_segments(capture, plan), capture.work
+    painted = segments.painted
+    names = np.array([*(op.name for op in work.ops), *capture.host.names, ""], object)
+    source = np.r_[work.op, len(work.ops) + np.arange(len(capture.host.names) + 1)][painted.source]
+    causes = np.array([cause for cause, _ in segments.labels], np.int64)[painted.label]
+    details = np.array([detail for _, detail in segments.labels], object)[painted.label]
+    edges = np.searchsorted(segments.step, np.arange(len(plan.chosen) + 1))
+    timelines = []
+    for index, step in enumerate(plan.chosen.tolist()):
+        rows, start_ns = slice(*edges[index : index + 2]), int(capture.windows.start_ns[step])
+        timelines.append(
+            Timeline(
+                rank=plan.rank,
+                step=capture.marks.number[step],
+                file=str(capture.path),
+                origin_ns=capture.origin_ns + start_ns,
+                start_ns=painted.start_ns[rows] - start_ns,
+                end_ns=painted.end_ns[rows] - start_ns,
+                cause=causes[rows],
+                detail=details[rows].tolist(),
+                source=names[source[rows]].tolist(),
+            )
+        )
+    return timelines

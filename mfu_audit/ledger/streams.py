@@ -1,0 +1,129 @@
+"""Which work on one stream had to wait for which work on another.
+
+The profiler records these waits only on request. Otherwise they are inferred from torch's habits and
+from the times, and an inferred wait never contradicts the times.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfu_audit.ledger.activity import Activity
+from mfu_audit.ledger.kinds import COMMUNICATION
+from mfu_audit.ledger.roles import Role
+from mfu_audit.ledger.tree import Tree
+from mfu_audit.ledger.work import Work
+from mfu_audit.model import Ints, Mask
+from mfu_audit.trace.columns import Category
+
+_OVERLAP_NS = 3_000
+_HANDOVER_NS = 60_000
+
+
+@dataclass(frozen=True)
+class StreamWaits:
+    """The work in `row` started only after that in `after`, which was launched earlier."""
+
+    row: Ints
+    after: Ints
+    inferred: bool
+
+
+def find_stream_waits(tree: Tree, activity: Activity, work: Work, issuer: Ints) -> StreamWaits:
+    on_device = (activity.event >= 0) & (tree.trace.category[activity.event] >= Category.KERNEL)
+    streams = {int(s): np.flatnonzero(work.stream == s) for s in np.unique(work.stream[on_device])}
+    if len(streams) < 2:
+        return StreamWaits(np.zeros(0, np.int64), np.zeros(0, np.int64), False)
+    is_comm = work.where([op.kind == COMMUNICATION for op in work.ops])
+    busy_ns = {stream: work.dur_ns[rows[~is_comm[rows]]].sum() for stream, rows in streams.items()}
+    main = max(busy_ns, key=busy_ns.__getitem__)
+    pairs = _recorded(tree, work, streams)
+    inferred = not pairs
+    if inferred:
+        pairs = _by_habit(tree, work, streams, main, is_comm, issuer)
+    pairs += _by_times(work, streams)
+    row, after = (np.concatenate(column) for column in zip(*pairs, strict=True))
+    keep = (after >= 0) & (after < row) & (work.end_ns[after] <= work.start_ns[row] + _OVERLAP_NS)
+    row, after = np.divmod(np.unique(row[keep] * len(work.op) + after[keep]), len(work.op))
+    # Of several waits of one stream for the same work, only the first matters.
+    _, first = np.unique(after * (max(streams) + 1) + work.stream[row], return_index=True)
+    return StreamWaits(row[first], after[first], inferred)
+
+
+def _last_before(rows: Ints, keys: Ints, limits: Ints) -> Ints:
+    return np.append(-1, rows)[np.searchsorted(keys, limits)]
+
+
+def _first_from(rows: Ints, keys: Ints, limits: Ints) -> Ints:
+    return np.append(rows, -1)[np.searchsorted(keys, limits)]
+
+
+def _recorded(tree: Tree, work: Work, streams: dict[int, Ints]) -> list[tuple[Ints, Ints]]:
+    trace = tree.trace
+    if not trace.stream_waits:
+        return []
+    by_name = {trace.threads[stream][1]: rows for stream, rows in streams.items()}
+    calls = np.flatnonzero(trace.category == Category.RUNTIME)
+    called_ns: dict[int, int] = dict(
+        zip(trace.correlation[calls].tolist(), trace.start_ns[calls].tolist(), strict=True)
+    )
+    times_ns: dict[tuple[str, str], list[tuple[int, int]]] = {}
+    for wait in trace.stream_waits:
+        if wait.wait_call in called_ns and wait.stream in by_name and wait.on_stream in by_name:
+            wait_ns = called_ns[wait.wait_call]
+            pair = wait_ns, called_ns.get(wait.record_call, wait_ns)
+            times_ns.setdefault((wait.stream, wait.on_stream), []).append(pair)
+    found = []
+    for (stream, on_stream), pairs in times_ns.items():
+        waiting, awaited = by_name[stream], by_name[on_stream]
+        waits_ns, records_ns = np.array(pairs).T
+        row = _first_from(waiting, work.launch_ns[waiting], waits_ns)
+        found.append((row, _last_before(awaited, work.launch_ns[awaited], records_ns)))
+    return found
+
+
+def _by_habit(
+    tree: Tree, work: Work, streams: dict[int, Ints], main: int, is_comm: Mask, issuer: Ints
+) -> list[tuple[Ints, Ints]]:
+    """A collective waits for the compute launched before it; compute waits where the host asked it to."""
+    compute = streams[main]
+    asks = np.flatnonzero(tree.has(Role.STREAM_WAIT))
+    # The wait that precedes a collective's launch, inside its call, is the collective's own.
+    next_comm = _first_from(
+        *(rows := np.flatnonzero(is_comm), work.launch_ns[rows]), tree.trace.start_ns[asks]
+    )
+    is_own = (issuer[asks] >= 0) & (next_comm >= 0)
+    is_own &= work.launch_ns[next_comm] <= tree.trace.end_ns[issuer[asks]]
+    asked = _first_from(compute, work.launch_ns[compute], tree.trace.start_ns[asks[~is_own]])
+    optimizing = work.where([op.phase == "optimizer" for op in work.ops])[compute]
+    consumers = np.unique(np.r_[asked[asked >= 0], compute[1:][optimizing[1:] & ~optimizing[:-1]]])
+    found = []
+    for stream, rows in streams.items():
+        if stream != main:
+            collectives = rows[is_comm[rows]]
+            found.append((collectives, _finished_before(work, compute, collectives)))
+            found.append((consumers, _finished_before(work, rows, consumers)))
+    return found
+
+
+def _finished_before(work: Work, stream: Ints, rows: Ints) -> Ints:
+    """For each row, the last work on the stream that was launched before it and done when it started."""
+    done_ns = np.maximum.accumulate(work.end_ns[stream])
+    finished = _last_before(stream, done_ns, work.start_ns[rows] + _OVERLAP_NS)
+    return np.minimum(finished, _last_before(stream, stream, rows))
+
+
+def _by_times(work: Work, streams: dict[int, Ints]) -> list[tuple[Ints, Ints]]:
+    """Work that was free to start, and did so only just after work on another stream ended, waited for it."""
+    ready_ns = work.launched_ns.copy()
+    for rows in streams.values():
+        ready_ns[rows[1:]] = np.maximum(ready_ns[rows[1:]], work.end_ns[rows[:-1]])
+    everything = np.concatenate(list(streams.values()))
+    held = everything[work.start_ns[everything] - ready_ns[everything] > 10_000]
+    after = np.array([_finished_before(work, rows, held) for rows in streams.values()])
+    ended_ns = np.where(after >= 0, work.end_ns[after], -1)
+    latest = after[ended_ns.argmax(axis=0), np.arange(len(held))]
+    is_cause = (ended_ns.max(axis=0) > ready_ns[held]) & (
+        work.start_ns[held] - work.end_ns[latest] < _HANDOVER_NS
+    )
+    return [(held[is_cause], latest[is_cause])]

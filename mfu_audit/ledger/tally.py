@@ -1,0 +1,97 @@
+"""The second pass: one capture's ledger, added up into what the report and the rules need."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfu_audit.ledger import kinds
+from mfu_audit.ledger.capture import Capture
+from mfu_audit.ledger.host import Block, Doing
+from mfu_audit.ledger.intervals import Spans, containing, covered_ns, sum_by, union
+from mfu_audit.ledger.job import Plan
+from mfu_audit.ledger.segments import build_segments
+from mfu_audit.ledger.work import Op
+from mfu_audit.model import Cause, Floats, Ints, Mask
+
+# The columns of a table of Ops, and of a table of the host's waits.
+CALLS, TIME_NS, CONTENTION_NS = range(3)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over the chosen steps; `ledger_ns` and `host_ns` have a row for each step."""
+
+    labels: list[tuple[Cause, str]]
+    ledger_ns: Ints
+    # All of the host's time by what it did, whether or not the device waited for it.
+    host_ns: Ints
+    ops: dict[Op, Floats]
+    # By why the host waited and in which operator.
+    waits: dict[tuple[Block, str], Floats]
+    # The longest stretch of each thing that the host did: its length, and the event around it.
+    longest: dict[Doing, tuple[int, str]]
+    chosen_legs: Mask
+    leg_exposed_ns: Floats
+    comm_ns: int
+    hidden_comm_ns: int
+
+
+def tally_capture(capture: Capture, plan: Plan) -> Tally:
+    work, legs = capture.work, capture.legs
+    segments = build_segments(capture, plan)
+    painted, steps, labels = segments.painted, len(plan.chosen), len(segments.labels)
+    dur_ns = painted.end_ns - painted.start_ns
+    ledger_ns = sum_by(segments.step * labels + painted.label, dur_ns, steps * labels).reshape(steps, labels)
+
+    host_windows = capture.marks.host.take(plan.chosen)
+    chosen = containing(host_windows, work.launch_ns) >= 0
+    columns = (work.share, work.dur_ns, segments.contention_ns)
+    by_op = np.array([np.bincount(work.op[chosen], column[chosen], len(work.ops)) for column in columns]).T
+
+    is_exposed = np.array([cause == Cause.exposed_communication for cause, _ in segments.labels])[
+        painted.label
+    ]
+    exposed_ns = sum_by(painted.source[is_exposed], dur_ns[is_exposed], len(work.op) + 1)
+    legs_per_row = np.bincount(legs.row[legs.row >= 0], minlength=len(work.op) + 1).clip(1)
+    comm = union(work.spans.take(chosen & work.where([op.kind == kinds.COMMUNICATION for op in work.ops])))
+    compute = union(work.spans.take(work.where([op.is_compute for op in work.ops])))
+    host_ns, longest = _host_time(capture, host_windows)
+    return Tally(
+        labels=segments.labels,
+        ledger_ns=ledger_ns,
+        host_ns=host_ns,
+        ops={op: row for op, row in zip(work.ops, by_op, strict=True) if row[CALLS]},
+        waits=_waits(capture, host_windows),
+        longest=longest,
+        chosen_legs=(legs.row >= 0) & (containing(host_windows, legs.launch_ns) >= 0),
+        leg_exposed_ns=(exposed_ns / legs_per_row)[legs.row],
+        comm_ns=int((comm.end_ns - comm.start_ns).sum()),
+        hidden_comm_ns=int(covered_ns(comm, compute).sum()),
+    )
+
+
+def _host_time(capture: Capture, windows: Spans) -> tuple[Ints, dict[Doing, tuple[int, str]]]:
+    pieces = capture.host.pieces
+    host_ns = np.zeros((len(windows.start_ns), len(Doing)), np.int64)
+    longest: dict[Doing, tuple[int, str]] = {}
+    for doing in Doing:
+        rows = np.flatnonzero(pieces.label == doing)
+        spans = Spans(pieces.start_ns[rows], pieces.end_ns[rows])
+        host_ns[:, doing] = covered_ns(windows, spans)
+        if doing != Doing.compute and host_ns[:, doing].any():
+            inside_ns = covered_ns(spans, windows)
+            source = pieces.source[rows[inside_ns.argmax()]]
+            longest[doing] = int(inside_ns.max()), capture.host.names[source] if source >= 0 else ""
+    return host_ns, longest
+
+
+def _waits(capture: Capture, windows: Spans) -> dict[tuple[Block, str], Floats]:
+    waits = capture.host.waits
+    blocked = waits.blocked(capture.work)
+    chosen = containing(windows, waits.start_ns) >= 0
+    table: dict[tuple[Block, str], Floats] = defaultdict(lambda: np.zeros(2))
+    columns = (waits.why, waits.name, blocked.end_ns - blocked.start_ns)
+    for why, name, dur_ns in zip(*(column[chosen].tolist() for column in columns), strict=True):
+        table[Block(why), capture.host.names[name]] += (1, dur_ns)
+    return dict(table)

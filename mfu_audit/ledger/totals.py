@@ -1,0 +1,87 @@
+"""The tallies of all captures as one: means per rank and step."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mfu_audit.ledger.host import Block, Doing
+from mfu_audit.ledger.job import Job
+from mfu_audit.ledger.selection import StepKey
+from mfu_audit.ledger.tally import TIME_NS, Tally
+from mfu_audit.ledger.traffic import Traffic
+from mfu_audit.ledger.work import Op
+from mfu_audit.model import Cause, Floats, Ints
+
+
+@dataclass
+class RankTotals:
+    """The arrays have a row for each of `steps`."""
+
+    steps: list[StepKey] = field(default_factory=list)
+    ledger_ns: Ints = field(default_factory=lambda: np.zeros((0, len(Cause)), np.int64))
+    host_ns: Ints = field(default_factory=lambda: np.zeros((0, len(Doing)), np.int64))
+    compute_ns: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    flops: Floats = field(default_factory=lambda: np.zeros(0))
+    longest: dict[Doing, tuple[int, str]] = field(default_factory=dict)
+    # Sums over its steps, by (cause, detail).
+    details_ns: dict[tuple[Cause, str], int] = field(default_factory=lambda: defaultdict(int))
+
+
+@dataclass
+class Totals:
+    ranks: dict[int, RankTotals] = field(default_factory=lambda: defaultdict(RankTotals))
+    details_ns: dict[tuple[Cause, str], float] = field(default_factory=lambda: defaultdict(float))
+    ops: dict[Op, Floats] = field(default_factory=lambda: defaultdict(lambda: np.zeros(3)))
+    waits: dict[tuple[Block, str], Floats] = field(default_factory=lambda: defaultdict(lambda: np.zeros(2)))
+    # The wait for each late rank in each step, summed over the ranks that waited.
+    caused_ns: dict[tuple[int, StepKey], int] = field(default_factory=lambda: defaultdict(int))
+    traffic: Traffic = field(default_factory=Traffic)
+    comm_ns: float = 0.0
+    hidden_comm_ns: float = 0.0
+
+    def cause_ns(self, cause: Cause) -> float:
+        return sum(time_ns for (found, _), time_ns in self.details_ns.items() if found == cause)
+
+    @property
+    def step_ns(self) -> float:
+        return sum(self.cause_ns(cause) for cause in Cause)
+
+    def op_ns(self, ops: Iterable[Op]) -> float:
+        return float(sum(self.ops[op][TIME_NS] for op in ops))
+
+
+def add_up(job: Job, tallies: Iterable[Tally]) -> Totals:
+    """Takes the tallies one at a time, so that a thousand ranks never sit in memory together."""
+    totals = Totals()
+    for member, plan, keys, weight, tally in zip(
+        job.members, job.plans, job.keys, job.weights, tallies, strict=True
+    ):
+        rank = totals.ranks[member.rank]
+        ledger_ns = np.zeros((len(keys), len(Cause)), np.int64)
+        for (cause, detail), column in zip(tally.labels, tally.ledger_ns.T, strict=True):
+            if not (time_ns := int(column.sum())):
+                continue
+            ledger_ns[:, cause] += column
+            rank.details_ns[cause, detail] += time_ns
+            totals.details_ns[cause, detail] += weight * time_ns
+            if cause == Cause.straggler_wait and detail.startswith("rank "):
+                for key, waited_ns in zip(keys, column.tolist(), strict=True):
+                    totals.caused_ns[int(detail[5:]), key] += waited_ns
+        sums = member.summary.sums
+        rank.steps += keys
+        rank.ledger_ns = np.r_[rank.ledger_ns, ledger_ns]
+        rank.host_ns = np.r_[rank.host_ns, tally.host_ns]
+        rank.compute_ns = np.r_[rank.compute_ns, sums.busy_ns[plan.chosen]]
+        rank.flops = np.r_[rank.flops, sums.palm_flops[plan.chosen]]
+        for doing, found in tally.longest.items():
+            rank.longest[doing] = max(found, rank.longest.get(doing, found))
+        for op, row in tally.ops.items():
+            totals.ops[op] += weight * row
+        for site, row in tally.waits.items():
+            totals.waits[site] += weight * row
+        totals.traffic.add(member.summary.legs, plan.split, tally, weight, job.world_size)
+        totals.comm_ns += weight * tally.comm_ns
+        totals.hidden_comm_ns += weight * tally.hidden_comm_ns
+    return totals

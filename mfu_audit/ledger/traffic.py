@@ -1,0 +1,102 @@
+"""Communication by group, operation and message size."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from mfu_audit.ledger.groups import OPERATIONS, POINT_TO_POINT, ROLES, bus_factor
+from mfu_audit.ledger.intervals import distinct_rows
+from mfu_audit.ledger.legs import Legs
+from mfu_audit.ledger.matching import Split
+from mfu_audit.ledger.tally import Tally
+from mfu_audit.model import NS_PER_MS, CollectiveRow, Floats
+from mfu_audit.trace.columns import Group
+
+
+class Route(NamedTuple):
+    """Groups that differ only in their members, such as the TP groups of a job, share a route."""
+
+    group: str
+    role: str
+    operation: str
+    group_size: int
+
+
+class Flow(NamedTuple):
+    """Messages of one size on one route, per rank and step. `bytes` is that of one message, or 0."""
+
+    route: Route
+    bytes: int
+    calls: float
+    transfer_ns: float
+    wait_ns: float
+    exposed_ns: float
+    matched_calls: float
+
+    @property
+    def bus_bytes(self) -> float:
+        size = self.route.group_size
+        is_known = size > 0 or self.route.operation in POINT_TO_POINT
+        return self.calls * self.bytes * bus_factor(self.route.operation, max(size, 1)) if is_known else 0.0
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._sums: dict[tuple[Route, int], Floats] = defaultdict(lambda: np.zeros(5))
+        self.groups: dict[Route, set[Group]] = defaultdict(set)
+
+    def add(self, legs: Legs, split: Split, tally: Tally, weight: float, world_size: int) -> None:
+        rows = np.flatnonzero(tally.chosen_legs)
+        keys = [column[rows] for column in (legs.group, legs.role, legs.operation, legs.bytes)]
+        first, number = distinct_rows(*keys)
+        # The legs of a batch share one kernel.
+        share = 1 / np.bincount(legs.row[rows])[legs.row[rows]]
+        transfer_ns = split.transfer_ns[rows] * share
+        is_split = (split.meeting[rows] >= 0) | (split.bubble_ns[rows] > 0)
+        columns = np.ones(len(rows)), transfer_ns, legs.dur_ns[rows] * share - transfer_ns
+        sums = np.array([np.bincount(number, c) for c in (*columns, tally.leg_exposed_ns[rows], is_split)]).T
+        for (index, role, operation, size), row in zip(
+            zip(*(key[first].tolist() for key in keys), strict=True), sums, strict=True
+        ):
+            group = legs.groups[index]
+            # A trace without groups is most often of a job with only one.
+            members = group.size or (0 if group.name else world_size)
+            route = Route(group.description, ROLES[role], OPERATIONS[operation], members)
+            self._sums[route, size] += weight * row
+            self.groups[route].add(group)
+
+    def flows(self) -> list[Flow]:
+        return [Flow(route, size, *row.tolist()) for (route, size), row in sorted(self._sums.items())]
+
+    def by_route(self) -> dict[Route, list[Flow]]:
+        routes: dict[Route, list[Flow]] = defaultdict(list)
+        for flow in self.flows():
+            routes[flow.route].append(flow)
+        return routes
+
+    def rows(self) -> list[CollectiveRow]:
+        rows = [self._row(route, flows) for route, flows in self.by_route().items()]
+        return sorted(rows, key=lambda row: -row.transfer_ms)
+
+    def _row(self, route: Route, flows: list[Flow]) -> CollectiveRow:
+        sized = [flow for flow in flows if flow.bytes]
+        names = sorted({group.name for group in self.groups[route]})
+        is_split = any(flow.matched_calls for flow in flows)
+        return CollectiveRow(
+            group=route.group or (names[0] if len(names) == 1 else f"{len(names)} groups"),
+            role=route.role,
+            operation=route.operation,
+            group_size=route.group_size or None,
+            calls=sum(flow.calls for flow in flows),
+            bytes=sum(f.bytes * f.calls for f in sized) / sum(f.calls for f in sized) if sized else None,
+            transfer_ms=sum(flow.transfer_ns for flow in flows) / NS_PER_MS,
+            wait_ms=sum(flow.wait_ns for flow in flows) / NS_PER_MS if is_split else None,
+            exposed_ms=sum(flow.exposed_ns for flow in flows) / NS_PER_MS,
+            bus_gb_s=bus_gb_s(sized),
+        )
+
+
+def bus_gb_s(flows: list[Flow]) -> float | None:
+    moved, time_ns = sum(flow.bus_bytes for flow in flows), sum(flow.transfer_ns for flow in flows)
+    return moved / time_ns if moved and time_ns else None

@@ -1,0 +1,198 @@
+"""The table of work on a rank's device, with an Op that says what each row is."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mfu_audit.ledger import kinds, phases
+from mfu_audit.ledger.activity import Activity
+from mfu_audit.ledger.calls import Calls
+from mfu_audit.ledger.flops import Cost
+from mfu_audit.ledger.groups import OPERATIONS, ROLES
+from mfu_audit.ledger.intervals import Spans, distinct_rows
+from mfu_audit.ledger.legs import Legs
+from mfu_audit.ledger.roles import Role
+from mfu_audit.ledger.tree import Tree
+from mfu_audit.model import Floats, Ints, Mask
+from mfu_audit.trace.columns import Category
+
+# Part of an attention that runs as separate matmuls, mask and softmax.
+UNFUSED_ATTENTION = "unfused attention"
+# A gradient reduction that another micro-batch follows before the optimizer runs.
+REPEATED = "repeated"
+PAGEABLE = "pageable"
+
+
+class Op(NamedTuple):
+    """All the rows of one Op cost the same per call. For communication, `cost.shape` is the group's role."""
+
+    name: str
+    kernel: str
+    kind: str
+    phase: str
+    recomputed: bool = False
+    cost: Cost = Cost()
+    tag: str = ""
+
+    @property
+    def is_compute(self) -> bool:
+        return self.kind not in (kinds.COMMUNICATION, kinds.HOST_COPY, kinds.DEVICE_COPY)
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.kind in kinds.HEAVY_KINDS
+
+    @property
+    def is_model_work(self) -> bool:
+        """Whether it is, or may be, a matmul, convolution or attention of forward or backward."""
+        is_training = self.phase not in ("optimizer", "loader") and not self.recomputed
+        return is_training and (self.is_heavy or self.kind == kinds.CUSTOM)
+
+    @property
+    def executed_flops(self) -> float | None:
+        """Unfused attention computes the masked half too."""
+        return self.cost.palm_flops if self.tag == UNFUSED_ATTENTION else self.cost.flops
+
+
+@dataclass(frozen=True)
+class Work:
+    """In launch order. `share` is a row's part of its call, since one call may run several kernels."""
+
+    start_ns: Ints
+    end_ns: Ints
+    launch_ns: Ints
+    launched_ns: Ints
+    stream: Ints
+    op: Ints
+    share: Floats
+    ops: list[Op]
+
+    @property
+    def spans(self) -> Spans:
+        return Spans(self.start_ns, self.end_ns)
+
+    @property
+    def dur_ns(self) -> Ints:
+        return self.end_ns - self.start_ns
+
+    def where(self, flags: list[bool]) -> Mask:
+        """Spread one flag per Op over the rows."""
+        return np.array(flags, np.bool_)[self.op]
+
+    def per_row(self, values: list[float]) -> Floats:
+        return np.array(values, np.float64)[self.op]
+
+
+def build_work(
+    tree: Tree, activity: Activity, calls: Calls, phase: Ints, recomputed: Mask, legs: Legs
+) -> tuple[Work, Ints]:
+    """Also returns each row's call, or -1."""
+    trace = tree.trace
+    site, event = activity.site, activity.event
+    category = np.where(event >= 0, trace.category[event], Category.KERNEL)
+    comm = np.full(len(event), -1)
+    carried = legs.row >= 0
+    comm[legs.row[carried]] = (legs.operation * len(ROLES) + legs.role)[carried]
+    batched = np.flatnonzero(np.bincount(legs.row[carried], minlength=1) > 1)
+    batched = batched[np.isin(comm[batched] // len(ROLES), [OPERATIONS.index(o) for o in ("send", "recv")])]
+    comm[batched] = OPERATIONS.index("send_recv") * len(ROLES) + comm[batched] % len(ROLES)
+
+    kernel = tree.name[event]
+    call = _calls_of_rows(tree, activity, calls)
+    call[(category != Category.KERNEL) | (comm >= 0)] = -1
+    share, kernel = _shares(activity, np.where(call >= 0, call, np.where(event < 0, site, -1)), kernel)
+    owner = np.where(call >= 0, call, site)
+    columns = (
+        tree.name[owner],
+        kernel,
+        category,
+        calls.signature[call],
+        phase[owner],
+        recomputed[owner],
+        comm,
+    )
+    first, number = distinct_rows(*columns)
+    ops = [_op(tree, calls, *values) for values in zip(*(c[first].tolist() for c in columns), strict=True)]
+    work = Work(
+        activity.start_ns, activity.end_ns, activity.launch_ns, activity.launched_ns, activity.stream,
+        number, share, ops,
+    )  # fmt: skip
+    return work, call
+
+
+def relabelled(work: Work, changes: dict[int, Op]) -> Work:
+    """The same work with some rows given another Op, and every Op listed once, in a fixed order."""
+    ops = sorted({*work.ops, *changes.values()}, key=repr)
+    numbers = {op: number for number, op in enumerate(ops)}
+    op = np.array([numbers[op] for op in work.ops], np.int32)[work.op]
+    op[list(changes)] = [numbers[changed] for changed in changes.values()]
+    return Work(
+        work.start_ns, work.end_ns, work.launch_ns, work.launched_ns, work.stream, op, work.share, ops
+    )
+
+
+def _calls_of_rows(tree: Tree, activity: Activity, calls: Calls) -> Ints:
+    """A bias add or a layout change inside a call is work of its own."""
+    site, kernel = activity.site, tree.name[activity.event]
+    call = tree.nearest(calls.signature >= 0)[site]
+    inside = call >= 0
+    separate = np.zeros((2, len(tree.names)), np.bool_)
+    for name in np.flatnonzero(np.bincount(kernel[inside])).tolist():
+        separate[0, name] = kinds.is_layout_kernel(tree.names[name])
+    for name in np.flatnonzero(np.bincount(tree.name[site[inside]])).tolist():
+        separate[1, name] = bool(kinds.operator_kind(tree.names[name]))
+    is_other_operator = separate[1, tree.name[site]] & (tree.role[site] == Role.OPERATOR)
+    return np.where(separate[0, kernel] | is_other_operator, -1, call)
+
+
+def _shares(activity: Activity, call: Ints, kernel: Ints) -> tuple[Floats, Ints]:
+    """Each row's part of its call's time, and the call's longest kernel, which names them all."""
+    share, kernel = np.ones(len(call)), kernel.copy()
+    rows = np.flatnonzero(call >= 0)
+    dur_ns = (activity.end_ns - activity.start_ns)[rows] + 1e-6
+    longest_first = np.argsort(-dur_ns, kind="stable")
+    rows, dur_ns = rows[longest_first], dur_ns[longest_first]
+    first, number = distinct_rows(call[rows])
+    share[rows] = dur_ns / np.bincount(number, dur_ns)[number]
+    kernel[rows] = kernel[rows[first]][number]
+    return share, kernel
+
+
+def _op(
+    tree: Tree,
+    calls: Calls,
+    owner: int,
+    kernel_id: int,
+    category: int,
+    signature: int,
+    phase_id: int,
+    recomputed: bool,
+    comm: int,
+) -> Op:
+    operator, kernel, phase = tree.names[owner], tree.names[kernel_id], phases.PHASES[phase_id]
+    short = kinds.short_name(kernel) if category == Category.KERNEL else kernel
+    if comm >= 0:
+        operation, role = divmod(comm, len(ROLES))
+        return Op(OPERATIONS[operation], short, kinds.COMMUNICATION, phase, cost=Cost(ROLES[role]))
+    if category != Category.KERNEL:
+        # ROCm may name a copy by its endpoints alone.
+        is_host = category == Category.MEMCPY and any(end in kernel for end in ("Hto", "toH", "Host"))
+        tag = PAGEABLE if "Pageable" in kernel else ""
+        return Op(
+            operator or kernel, kernel, kinds.HOST_COPY if is_host else kinds.DEVICE_COPY, phase, tag=tag
+        )
+    if signature >= 0:
+        cost = calls.costs[signature]
+        name = "matmul" if operator.startswith("mfu_audit::") else operator
+        cost = cost._replace(dtype=kinds.precision(cost.dtype, kernel))
+        return Op(name, short, calls.kinds[signature], phase, recomputed, cost)
+    if not kernel:
+        is_graph = operator.startswith("## Call")
+        kind = kinds.operator_kind(operator) or ("other" if operator.startswith("aten::") else kinds.CUSTOM)
+        name = "compiled kernels" if is_graph else operator
+        return Op(name, "", "fused" if is_graph else kind, phase, recomputed)
+    kind = kinds.kernel_kind(kernel, operator)
+    cost = Cost(dtype=kinds.precision("", kernel)) if kind in kinds.HEAVY_KINDS else Cost()
+    name = operator if "::" in operator and not operator.startswith(("mfu_audit", "autograd")) else short
+    return Op(name, short, kind, phase, recomputed, cost)

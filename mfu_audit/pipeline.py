@@ -1,0 +1,105 @@
+"""From traces to a result."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from mfu_audit.errors import AuditError
+from mfu_audit.ledger.capture import Summary, reduce_trace
+from mfu_audit.ledger.job import Job, Plan, plan_job
+from mfu_audit.ledger.notes import ledger_notes
+from mfu_audit.ledger.ranks import assign_ranks
+from mfu_audit.ledger.report import build_report
+from mfu_audit.ledger.segments import build_timelines
+from mfu_audit.ledger.selection import select_steps
+from mfu_audit.ledger.tally import Tally, tally_capture
+from mfu_audit.ledger.totals import add_up
+from mfu_audit.model import Note, Report, Timeline
+from mfu_audit.options import Options
+from mfu_audit.spill import Spill
+from mfu_audit.trace.discover import find_traces
+from mfu_audit.trace.pieces import DamagedTraceError, NotATraceError
+from mfu_audit.workers import open_workers
+
+# Wraps a pass over the captures, given its name and length, to show progress.
+Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
+
+
+def no_progress(items: Iterable[Any], name: str, total: int) -> Iterable[Any]:
+    return items
+
+
+@dataclass(frozen=True)
+class Result:
+    report: Report
+    job: Job
+    spill: Spill
+
+    @property
+    def files(self) -> list[Path]:
+        return [summary.path for summary in self.job.summaries]
+
+    def timelines(self, ranks: Iterable[int] | None = None) -> Iterator[Timeline]:
+        """Segments are made on demand, a capture at a time."""
+        wanted = set(self.job.ranks if ranks is None else ranks)
+        for member, plan in zip(self.job.members, self.job.plans, strict=True):
+            if member.rank in wanted:
+                yield from build_timelines(pickle.loads(self.spill[member.source]), plan)
+
+
+def audit_traces(path: Path, options: Options, progress: Progress = no_progress) -> Result:
+    given = options.given_flops()
+    files, notes = find_traces(path)
+    spill = Spill()
+    with open_workers(options.jobs, options.scheduler, len(files)) as workers:
+        reduced = workers.map(_reduce, ((file, options.comm_kernels) for file in files))
+        summaries, unread = _collect(progress(reduced, "Reading", len(files)), files, spill)
+        members, world_size, rank_notes = assign_ranks(summaries)
+        selection = select_steps(members, options.step, options.keep_first_step)
+        job = plan_job(members, selection, world_size, options.peak_tflops, given)
+
+        def each_capture(name: str, function: Callable[..., Any], *shared: object) -> Iterable[Any]:
+            parts = zip(job.members, job.plans, strict=True)
+            tasks = ((spill[member.source], plan, *shared) for member, plan in parts)
+            return progress(workers.map(function, tasks), name, len(job.members))
+
+        totals = add_up(job, each_capture("Accounting", _tally))
+        report = build_report(job, totals)
+    notes += [*unread, *rank_notes, *selection.notes, *ledger_notes(job, totals, report)]
+    return Result(replace(report, notes=notes), job, spill)
+
+
+def _reduce(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, bytes] | AuditError:
+    try:
+        summary, capture = reduce_trace(path, comm_kernels)
+    except (NotATraceError, DamagedTraceError) as error:
+        # Without its traceback, which would keep the file's bytes alive.
+        return type(error)(str(error))
+    return summary, pickle.dumps(capture, pickle.HIGHEST_PROTOCOL)
+
+
+def _tally(packed: bytes, plan: Plan) -> Tally:
+    return tally_capture(pickle.loads(packed), plan)
+
+
+def _collect(
+    reduced: Iterable[tuple[Summary, bytes] | AuditError], files: list[Path], spill: Spill
+) -> tuple[dict[int, Summary], list[Note]]:
+    """Stray files are passed over in silence. A trace that cannot be read is named, and the rest go on."""
+    summaries: dict[int, Summary] = {}
+    strays: list[AuditError] = []
+    unread: list[AuditError] = []
+    for source, (outcome, file) in enumerate(zip(reduced, files, strict=True)):
+        if not isinstance(outcome, AuditError):
+            summaries[source], spill[source] = outcome
+        elif isinstance(outcome, DamagedTraceError) or ".trace." in file.name or "rank" in file.name:
+            unread.append(outcome)
+        else:
+            strays.append(outcome)
+    if not summaries:
+        raise (unread or strays)[0]
+    return summaries, [Note("unreadable-trace", f"Left out {error}.") for error in unread]
