@@ -12,14 +12,17 @@ from mfu_audit.errors import AuditError
 STDOUT = "-"
 
 
-def check_outputs(targets: Iterable[str | None]) -> bool:
+def check_outputs(targets: Iterable[str | None], inputs: Iterable[Path] = ()) -> bool:
     """Refuse targets that cannot be written. Returns whether one of them is standard output."""
     named = [target for target in targets if target is not None]
+    protected = {path.resolve() for path in inputs}
     for target in named:
         if named.count(target) > 1:
             raise AuditError(f"{target}: given for two outputs")
         if target == STDOUT:
             continue
+        if Path(target).resolve() in protected:
+            raise AuditError(f"{target}: is an input, and writing would destroy it")
         if Path(target).is_dir():
             raise AuditError(f"{target}: is a folder; give a file name")
         if not Path(target).parent.is_dir():

@@ -1,0 +1,45 @@
+"""A result as pandas tables."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from mfu_audit.model import CAUSES, RankRow, Report, StepRow, Timeline
+
+
+def frame(rows: Sequence[msgspec.Struct], row_type: type[msgspec.Struct]) -> pd.DataFrame:
+    """An empty table keeps its columns."""
+    return pd.DataFrame(msgspec.to_builtins(rows), columns=list(row_type.__struct_fields__))
+
+
+def ledger_frame(report: Report) -> pd.DataFrame:
+    table = pd.DataFrame({"cause": CAUSES, "ms": [report.ledger_ms[cause] for cause in CAUSES]})
+    table["share"] = table["ms"] / report.step_ms
+    table["known"] = ~table["cause"].isin(report.unknown_causes)
+    return table.set_index("cause")
+
+
+def frame_with_causes(rows: Sequence[RankRow] | Sequence[StepRow]) -> pd.DataFrame:
+    """The ledger of each row becomes a column for each cause."""
+    table = frame(rows, type(rows[0])).drop(columns="ledger_ms")
+    return table.join(pd.DataFrame([row.ledger_ms for row in rows]).add_suffix("_ms"))
+
+
+def segments_frame(timelines: Iterable[Timeline]) -> pd.DataFrame:
+    parts = [
+        pd.DataFrame(
+            {
+                "rank": timeline.rank,
+                "step": timeline.step,
+                "start_ns": timeline.start_ns,
+                "end_ns": timeline.end_ns,
+                "cause": np.array(CAUSES, object)[timeline.cause],
+                "detail": timeline.detail,
+                "source": timeline.source,
+            }
+        )
+        for timeline in timelines
+    ]
+    return pd.concat(parts, ignore_index=True)

@@ -1,0 +1,12 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The folder of other people's real traces, which are not part of this repository."""
+    if not os.environ.get("MFU_AUDIT_CORPUS"):
+        pytest.skip("MFU_AUDIT_CORPUS does not name a folder of public traces")
+    return Path(os.environ["MFU_AUDIT_CORPUS"])
