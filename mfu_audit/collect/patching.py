@@ -101,8 +101,7 @@ def _patch(module: ModuleType, path: str, observer: Observer) -> None:
     for other in list(sys.modules.values()):  # wherever `from module import function` has put it
         if issubclass(type(other), ModuleType):
             names = object.__getattribute__(other, "__dict__")  # without waking a lazy module
-            if names.get(name) is original:
-                names[name] = replacement
+            names.update({alias: replacement for alias, value in list(names.items()) if value is original})
 
 
 def _keep_out_of_graphs(eval_frame: ModuleType) -> None:

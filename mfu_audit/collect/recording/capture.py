@@ -39,6 +39,8 @@ def prepare() -> None:
     for profiler, start in PROFILERS.items():
         observe(f"{profiler}.{start}", _profiler_starts)
         observe(f"{profiler}.__exit__", _profiler_stops)
+    for method in ("start", "step"):
+        observe(f"torch.profiler.profiler:profile.{method}", lambda _: _unrecorded() if _running else None)
     labels.install()
     transformer_engine.install()
     facts.install()
@@ -57,6 +59,7 @@ def _profiler_starts(profiler: Any, *_: Any, **__: Any) -> None:
     if getattr(profiler, "enabled", True):
         _live_profilers.add(profiler)
         if _running:
+            torch._C._autograd._enable_record_function(True)
             _running.was_displaced = True
             _running.stop()
 
@@ -65,6 +68,16 @@ def _profiler_starts(profiler: Any, *_: Any, **__: Any) -> None:
 def _profiler_stops(profiler: Any, *_: Any, **__: Any) -> Iterator[None]:
     yield
     _live_profilers.discard(profiler)
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    """The job's profiler marks its own steps even while it is idle. Keep those marks out of our trace."""
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
 
 
 def _stop_in_fork() -> None:

@@ -1,9 +1,9 @@
 """Times the unprofiled steps, where the work runs and with no device sync."""
 
 import sys
-import time
 from collections import deque
 from itertools import pairwise
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +43,7 @@ class StepTimer:
             return
         if not self._edges:
             self._device = cuda_device()
-        now = time.perf_counter() if self._device is None else cuda_event(self._device)
+        now = perf_counter() if self._device is None else cuda_event(self._device)
         self._edges.append(Edge(step, compiled_graphs(), now))
 
     def pause_until(self, step: int) -> None:
