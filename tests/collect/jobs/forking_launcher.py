@@ -1,0 +1,30 @@
+"""Runs scripts one after another, each on two forked ranks, so that torch is imported only once.
+
+Each argument is a JSON list: a free port, a script and its arguments.
+"""
+
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import torch._dynamo  # noqa: F401  (every optimizer imports it)
+
+
+def run_rank(rank, port, script, *arguments):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    sys.argv[:], sys.path[0] = [script, *arguments], str(Path(script).parent)
+    runpy.run_path(script, run_name="__main__")
+
+
+for job in map(json.loads, sys.argv[1:]):
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=run_rank, args=(rank, *job)) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    if any(rank.exitcode for rank in ranks):
+        sys.exit(1)

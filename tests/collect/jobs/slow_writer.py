@@ -1,0 +1,24 @@
+"""Two ranks with a short collective timeout, on a disk so slow that writing a trace takes longer."""
+
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = timedelta(seconds=2)
+
+export = torch.profiler.profile.export_chrome_trace
+torch.profiler.profile.export_chrome_trace = lambda *args: (time.sleep(TIMEOUT.seconds + 1), export(*args))
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+for step in range(14):
+    if step == 2:  # only now, since a busy machine starts the ranks far apart
+        backend._set_default_timeout(TIMEOUT)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+print("timeout", backend.options._timeout.total_seconds())
+dist.destroy_process_group()

@@ -1,0 +1,159 @@
+"""Runs many kinds of loop, each in a fork, and prints what happened in order: one JSON line a loop."""
+
+import json
+import os
+import sys
+import traceback
+from types import ModuleType
+
+import torch
+import torch._dynamo
+
+from mfu_audit.collect.steps import after_each_step
+
+STEPS = 4
+log = []
+
+
+def backward(model, scale=1.0):
+    (model(torch.ones(2)).sum() * scale).backward()
+
+
+def sgd(*modules):
+    return torch.optim.SGD([{"params": module.parameters()} for module in modules], lr=0.1)
+
+
+def accumulation(model):
+    optimizer = sgd(model)
+    while True:
+        for _ in range(3):
+            backward(model)
+        optimizer.step()
+        yield
+
+
+def two_optimizers(model):
+    optimizers = sgd(model[0]), sgd(model[1])
+    while True:
+        backward(model)
+        for optimizer in optimizers:
+            optimizer.step()
+        yield
+
+
+def adversarial(model):
+    optimizers = sgd(model[0]), sgd(model[1])
+    while True:
+        for optimizer in optimizers:
+            backward(model)
+            optimizer.step()
+        yield
+
+
+def subclass(model):
+    class Careful(torch.optim.SGD):
+        def step(self):
+            super().step()
+            log.append("work")
+
+    sgd(model)  # with the parent in use, torch's own hooks fire twice
+    optimizer = Careful(model.parameters(), lr=0.1)
+    while True:
+        backward(model)
+        optimizer.step()
+        yield
+
+
+def one_group_at_a_time(model):
+    optimizer = sgd(*model)
+    groups = optimizer.param_groups
+    while True:
+        backward(model)
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+        yield
+
+
+def new_optimizer_each_step(model):
+    while True:
+        backward(model)
+        sgd(model).step()
+        yield
+
+
+def closure(model):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+    while True:
+        optimizer.step(lambda: backward(model) or 1.0)
+        yield
+
+
+def overflow(model):
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
+    for factor in (1, float("inf"), float("inf"), 1):
+        optimizer.zero_grad()
+        scaler.scale(model(torch.ones(2)).sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        yield
+
+
+def in_backward(model):
+    for weight in model.parameters():
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        weight.register_post_accumulate_grad_hook(lambda _, optimizer=optimizer: optimizer.step())
+    while True:
+        backward(model)
+        yield
+
+
+def compiled(model):
+    step = torch.compile(sgd(model).step, backend="eager")
+    while True:
+        backward(model)
+        step()
+        yield
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+def deepspeed_like(model):
+    optimizer = sgd(model)
+    for skips_update in (False, True, False, False):
+        backward(model)
+        ENGINE._take_model_step([] if skips_update else [optimizer, optimizer])
+        yield
+
+
+class DeepSpeedEngine:
+    def _take_model_step(self, optimizers):
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+ENGINE = DeepSpeedEngine()
+sys.modules["deepspeed.runtime.engine"] = ModuleType("engine")
+sys.modules["deepspeed.runtime.engine"].DeepSpeedEngine = DeepSpeedEngine
+
+
+def run(loop):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    # The weights at each edge show whether the whole update was done by then.
+    weights = lambda: [weight.tolist() for weight in model.parameters()]  # noqa: E731
+    edges = []
+    after_each_step(lambda step: (log.append(step), edges.append(weights())))
+    steps = loop(model)
+    for _ in range(STEPS):
+        next(steps)
+        log.append("end" if edges and edges[-1] == weights() else "end, changed since the edge")
+    print(json.dumps({loop.__name__: log}), flush=True)
+
+
+for name in sys.argv[1:]:
+    if os.fork() == 0:
+        try:
+            run(globals()[name])
+        except Exception:
+            traceback.print_exc()
+        os._exit(0)
+    os.wait()

@@ -1,0 +1,272 @@
+"""`with profile(...)` in this process: the schedule, the labels and the files."""
+
+import contextlib
+import gc
+import json
+import sys
+import time
+from types import ModuleType, SimpleNamespace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+from mfu_audit.collect.api import profile  # noqa: E402
+from mfu_audit.collect.imports import _notify  # noqa: E402
+from mfu_audit.collect.recording import transformer_engine  # noqa: E402
+from tests.collect.helpers import is_inside, recordings  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    monkeypatch.setenv("KINETO_CONFIG", "")  # so that what the recorder sets is undone
+    monkeypatch.delenv("KINETO_CONFIG")
+
+
+def record(out, count, work=lambda step: None, **options):
+    with profile(out, **options) as recorder:
+        for step in range(count):
+            with torch.profiler.record_function(f"work {step}"):
+                torch.ones(4, 4) @ torch.ones(4, 4)
+            work(step)
+            recorder.step()
+    return recordings(out)
+
+
+def test_by_default_one_whole_step_after_a_spare_one(tmp_path, capsys):
+    [one] = record(tmp_path, 20)
+    assert one.side["steps"] == [5]
+    assert one.names("ProfilerStep#") == ["ProfilerStep#4", "ProfilerStep#5"]
+    assert one.names("work", step=5) == ["work 5"]
+    assert one.spans("aten::mm")[0]["args"]["Input Dims"] == [[4, 4], [4, 4]]
+    assert f"mfu-audit report {tmp_path / one.side['launch']}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("skip", [0, 1, 2])
+def test_the_very_first_steps_can_be_recorded(tmp_path, skip):
+    [one] = record(tmp_path, skip + 2, skip=skip, steps=2)
+    assert one.side["steps"] == [skip, skip + 1]
+    assert one.names("work", step=skip) == [f"work {skip}"]
+
+
+def test_unprofiled_steps_are_the_steady_ones_around_the_capture(tmp_path, monkeypatch):
+    now_s = [0.0]
+    monkeypatch.setattr("mfu_audit.collect.recording.timing.perf_counter", lambda: now_s[0])
+
+    def take_step_number_in_ms(step):
+        now_s[0] += step / 1000
+
+    [one] = record(tmp_path, 30, take_step_number_in_ms, skip=6, steps=2)
+    # 0 and 1 warm up, 5 to 7 are profiled, and 8 holds the writing.
+    assert one.side["unprofiled_step_ms"] == [2, 3, 4, 9, 10, 11, 12, 13]
+
+
+def test_labels_span_what_they_name(tmp_path):
+    layer = torch.nn.Linear(4, 4)
+
+    def slow_batches():
+        while True:
+            time.sleep(0.02)
+            yield torch.ones(3, 4, requires_grad=True)
+
+    with profile(tmp_path / "out", skip=1) as recorder:
+        for _, batch in zip(range(2), recorder.batches(slow_batches()), strict=False):
+            for reentrant in (True, False):
+                checkpoint(lambda x: layer(x).sin(), batch, use_reentrant=reentrant).sum().backward()
+            torch.nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
+            gc.collect()
+            torch.save(layer.state_dict(), tmp_path / "weights.pt")
+            recorder.step()
+    [one] = recordings(tmp_path / "out")
+
+    def inside(label, name):
+        spans = one.spans(f"mfu_audit::{label}", step=1)
+        return sum(any(is_inside(event, span) for span in spans) for event in one.spans(name))
+
+    assert [span["dur"] >= 20_000 for span in one.spans("mfu_audit::dataloader", step=1)] == [True]
+    assert (inside("recompute", "aten::addmm"), len(one.spans("aten::addmm", step=1))) == (2, 4)
+    assert inside("recompute", "aten::mm") == 0  # the true backward
+    assert inside("clip_grad", "aten::clamp") >= 1
+    assert len(one.spans("mfu_audit::checkpoint", step=1)) == 1
+    assert one.spans("mfu_audit::gc", step=1)
+
+
+def test_batches_are_the_loaders_own(tmp_path):
+    with profile(tmp_path, skip=0) as recorder:
+        assert list(recorder.batches(iter([1, None, 3]))) == [1, None, 3]
+
+
+def test_transformer_engine_gemms_get_their_shapes(tmp_path, monkeypatch):
+    class Float8TensorStorage:
+        def size(self):
+            return (32, 16)
+
+    engine = ModuleType(transformer_engine.MODULE)
+    engine.general_gemm = engine.general_grouped_gemm = lambda A, B, *_, layout="TN": None
+    weight, x, dy = (torch.ones(shape, dtype=torch.bfloat16) for shape in [(32, 16), (2, 4, 16), (2, 4, 32)])
+
+    def linear_layer(step):
+        if step == 0:
+            monkeypatch.setitem(sys.modules, engine.__name__, engine)
+            _notify(engine.__name__)
+        engine.general_gemm(Float8TensorStorage(), x)
+        engine.general_gemm(weight, dy, layout="NN")
+        engine.general_gemm(x, dy, layout="NT")
+        engine.general_grouped_gemm([weight] * 2, [x[0], x[1, :1]], None)
+        engine.general_grouped_gemm([x[0], x[1, :1]], [dy[0], dy[1, :1]], None, layout="NT")
+
+    [one] = record(tmp_path, 2, linear_layer, skip=1)
+    assert [name.removeprefix("mfu_audit::matmul ") for name in one.names("mfu_audit::matmul", step=1)] == [
+        "8 32 16 fp8",  # 8 tokens, from 16 features to 32
+        "8 16 32 bf16",
+        "32 16 8 bf16",
+        "5 32 16 bf16",
+        "5 16 32 bf16",
+    ]
+
+
+def test_on_a_mock_gpu_steps_are_timed_by_events_and_only_the_stop_syncs(tmp_path, monkeypatch, capsys):
+    calls = []
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.at_ms = 40.0 * len(calls)
+
+        record = query = lambda *_: True
+
+        def elapsed_time(self, end):
+            return end.at_ms - self.at_ms
+
+    for module in ("capture", "timing"):
+        monkeypatch.setattr(f"mfu_audit.collect.recording.{module}.cuda_device", lambda: 0)
+    monkeypatch.setattr(torch.autograd, "_is_kineto_stopped", lambda: True, raising=False)
+    mocks = {
+        "Event": Event,
+        "current_stream": lambda device: None,
+        "device": lambda device: contextlib.nullcontext(),
+        "synchronize": lambda: calls.append("sync"),
+        "max_memory_allocated": lambda device: 3,
+        "get_device_properties": lambda device: SimpleNamespace(total_memory=8),
+    }
+    for name, mock in mocks.items():
+        monkeypatch.setattr(torch.cuda, name, mock)
+
+    [one] = record(tmp_path, 9, calls.append, steps=2)
+    assert calls == [0, 1, 2, 3, 4, 5, 6, "sync", 7, 8]
+    assert one.side["unprofiled_step_ms"] == [40, 40, 40]
+    assert (one.side["peak_memory_bytes"], one.side["total_memory_bytes"]) == (3, 8)
+    assert one.side["buffer_overflow"]
+    assert "device buffer overflowed" in capsys.readouterr().err
+
+
+def test_a_profiler_that_was_warming_up_before_the_loop_is_left_alone(tmp_path, capsys):
+    with torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=30, active=1)) as theirs:
+        assert record(tmp_path, 31, lambda step: theirs.step() if step < 30 else None, skip=1) == []
+    assert "the job ran its own profiler" in capsys.readouterr().err
+    assert [event.name for event in theirs.events() if event.name.startswith("work")] == ["work 30"]
+
+
+def test_a_profiler_that_wakes_during_the_capture_takes_over(tmp_path):
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=4, warmup=1, active=1, repeat=1)
+    ) as theirs:
+        [one] = record(tmp_path, 6, lambda step: theirs.step(), skip=2, steps=3)
+    assert one.side["steps"] == [2]
+    assert {"ProfilerStep*", "work 5"} <= {event.name for event in theirs.events()}
+
+
+def test_an_exception_keeps_the_finished_steps(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        record(tmp_path, 9, lambda step: 1 / (step - 4), skip=2, steps=5)
+    assert [one.side["steps"] for one in recordings(tmp_path)] == [[2, 3]]
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_a_short_loop_is_told_what_to_change(tmp_path, capsys):
+    assert record(tmp_path, 5, steps=2) == []
+    assert "ended after 5 steps, before the capture. Use skip=3" in capsys.readouterr().err
+    assert record(tmp_path, 5, skip=3, steps=2)[0].side["steps"] == [3, 4]
+
+
+def test_ranks_outside_the_job_are_named(tmp_path, capsys):
+    assert record(tmp_path, 8, ranks=[3]) == []
+    assert "the job has ranks 0 to 0" in capsys.readouterr().err
+
+
+def test_each_launch_has_its_own_folder_in_order_of_time(tmp_path):
+    record(tmp_path, 2, skip=1, model_flops=1)
+    first, second = record(tmp_path, 2, skip=1, model_flops=2)
+    assert (first.side["model_flops"], second.side["model_flops"]) == (1, 2)
+    assert first.side["launched_unix_s"] < second.side["launched_unix_s"]
+
+
+def test_a_trace_cut_off_by_a_full_disk_leaves_no_file(tmp_path, monkeypatch, capsys):
+    def cut_off(self, path):
+        with open(path, "w") as trace:  # noqa: PTH123
+            trace.write('{"traceEvents": [{}')
+
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", cut_off)
+    assert record(tmp_path, 3, skip=1) == []
+    assert "is the disk full?" in capsys.readouterr().err
+
+
+def test_recording_uses_no_random_numbers_and_rates_the_cpu_in_the_jobs_dtype(tmp_path):
+    state = torch.get_rng_state()
+    x = torch.ones(512, 512, dtype=torch.float64)
+    [one] = record(tmp_path, 2, lambda step: [x @ x for _ in range(5)], skip=1)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (one.side["cpu_peak"]["dtype"], one.side["cpu_peak"]["threads"]) == (
+        "fp64",
+        torch.get_num_threads(),
+    )
+    assert one.side["cpu_peak"]["tflops"] > 0
+
+
+def test_a_step_that_compiles_is_taken_again(tmp_path):
+    double = torch.compile(lambda x: 2 * x, backend="eager")
+    [one] = record(tmp_path, 12, lambda step: step >= 3 and double(torch.ones(2)), skip=3)
+    assert one.side["steps"][0] > 3
+    assert one.side["compiled_steps"] == []
+
+
+def test_each_touch_of_the_trigger_is_one_capture(tmp_path):
+    trigger = tmp_path / "now"
+
+    def touch_twice(step):
+        time.sleep(0.11)
+        if step in (2, 9):
+            trigger.touch()
+
+    first, second = record(tmp_path / "out", 24, touch_twice, skip=0, trigger=trigger)
+    assert 2 < first.side["steps"][0] <= 9 < second.side["steps"][0]
+    assert first.side["launch"] == second.side["launch"]
+
+
+def test_the_model_config_travels_without_credentials(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    config = {"n_embd": 8, "eos_token_id": 2, "use_auth_token": "hf_secret", "limit": [0, float("inf")]}
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    [one] = record(tmp_path / "out", 2, skip=1, model_config=tmp_path / "config.json", tokens=64, seq_len=8)
+    assert one.side["model_config"] == {"n_embd": 8, "eos_token_id": 2}
+    assert (one.side["tokens"], one.side["seq_len"]) == (64, 8)
+    assert "hf_secret" not in json.dumps([one.side, one.trace])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"skip": -1}, "skip=-1"),
+        ({"steps": 0}, "steps=0"),
+        ({"model_flops": float("nan")}, "model_flops nan"),
+        ({"ranks": "0,x"}, "ranks=0,x"),
+        ({"ranks": []}, "expected ranks"),
+        ({"tokens": 5}, "model_config, tokens and seq_len go together"),
+        ({"model_config": "missing.json", "tokens": 1, "seq_len": 1}, "missing.json: cannot read"),
+        ({"model_config": __file__, "tokens": 1, "seq_len": 1}, "is not JSON"),
+    ],
+)
+def test_bad_options_fail_before_the_loop(options, message):
+    with pytest.raises(ValueError, match=message):
+        profile(**options)
