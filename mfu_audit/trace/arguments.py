@@ -2,12 +2,13 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from mfu_audit.trace.columns import CommArgs, Group, Inputs, StreamWait
-from mfu_audit.trace.schema import Args, GroupConfig
+from mfu_audit.trace.schema import MAX_RANKS, Args, GroupConfig
 
 # Every release spells dtypes its own way: "c10::BFloat16", "BFloat16", "long int", "Long".
 _DTYPES = {
@@ -28,12 +29,17 @@ _DTYPES = {
     "bool": "bool",
 }
 _MAX_ELEMENTS = 1 << 52
-_MAX_GROUP = 1 << 20
+_MAX_DIMS = 64
 
 
 def dtype_name(spelling: object) -> str:
     """A short name such as bf16; empty for whatever is not a tensor's dtype."""
-    name = str(spelling).lower().rpartition("::")[2]
+    return _dtype_name(spelling) if isinstance(spelling, str) else ""
+
+
+@lru_cache(1024)
+def _dtype_name(spelling: str) -> str:
+    name = spelling.lower().rpartition("::")[2]
     if name.startswith(("float8", "float4")):
         return f"fp{name[5]}"
     return _DTYPES.get(name, "")
@@ -45,6 +51,8 @@ def dtype_bytes(dtype: str) -> int:
     return max(1, int(bits.group()) // 8) if bits else int(dtype == "bool")
 
 
+# The ranks of a job repeat each other's shapes, names and groups, hence the caches.
+@lru_cache(1 << 14)
 def parse_inputs(dims: bytes, types: bytes, values: bytes) -> Inputs:
     return Inputs(
         tuple(_dims(entry) for entry in _items(dims)),
@@ -54,7 +62,10 @@ def parse_inputs(dims: bytes, types: bytes, values: bytes) -> Inputs:
 
 
 def _items(text: bytes) -> list[Any]:
-    items = msgspec.json.decode(text)
+    try:
+        items = msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError):  # Bytes that were only skipped over until now.
+        return []
     return items if isinstance(items, list) else []
 
 
@@ -62,26 +73,32 @@ def _dims(entry: object) -> tuple[int, ...]:
     if not isinstance(entry, list):
         return ()
     if entry and all(isinstance(size, list) for size in entry):
-        entry = [sum(math.prod(_dims(tensor)) for tensor in entry)]
-    if all(isinstance(size, int) and size >= 0 for size in entry) and math.prod(entry) < _MAX_ELEMENTS:
-        return tuple(entry)
-    return ()
+        return _shape([sum(math.prod(_shape(tensor)) for tensor in entry)])
+    return _shape(entry)
+
+
+def _shape(sizes: list[Any]) -> tuple[int, ...]:
+    is_shape = len(sizes) <= _MAX_DIMS and all(type(size) is int and size >= 0 for size in sizes)
+    return tuple(sizes) if is_shape and math.prod(size or 1 for size in sizes) < _MAX_ELEMENTS else ()
 
 
 def _whole(value: object) -> int:
+    if type(value) is int:
+        return value if 0 <= value < 10**15 else -1
     return int(str(value)) if re.fullmatch(r"[0-9]{1,15}", str(value)) else -1
 
 
-def _ranks(listed: object) -> tuple[int, ...]:
+@lru_cache(256)
+def _ranks(listed: str) -> tuple[int, ...]:
     """Past 30 ranks torch writes "[0, 1, ..., 127]", which is filled in where the stride is even."""
-    ranks = [int(rank) for rank in re.findall(r"[0-9]{1,7}", str(listed or ""))]
-    if "..." not in str(listed):
+    ranks = [int(rank) for rank in re.findall(r"[0-9]{1,7}", listed)]
+    if "..." not in listed:
         return tuple(ranks)
     if len(ranks) < 3 or ranks[1] <= ranks[0]:
         return ()
     filled = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
     is_even = list(filled[: len(ranks) - 1]) == ranks[:-1] and ranks[-1] in filled
-    return tuple(filled) if is_even and len(filled) <= _MAX_GROUP else ()
+    return tuple(filled) if is_even and len(filled) <= MAX_RANKS else ()
 
 
 def _group(name: object, description: object, ranks: tuple[int, ...], size: object) -> Group:
@@ -90,9 +107,9 @@ def _group(name: object, description: object, ranks: tuple[int, ...], size: obje
 
 
 def parse_group(config: GroupConfig, world_size: int | None) -> Group:
-    ranks = _ranks(config.ranks)
+    ranks = _ranks(str(config.ranks))
     # An empty list stands for the whole world.
-    if not ranks and world_size and config.pg_size in (None, world_size) and world_size <= _MAX_GROUP:
+    if not ranks and world_size and config.pg_size in (None, world_size) and world_size <= MAX_RANKS:
         ranks = tuple(range(world_size))
     return _group(config.pg_name, config.pg_desc, ranks, config.pg_size)
 
@@ -101,7 +118,7 @@ def parse_comm(args: Args, groups: dict[str, Group]) -> CommArgs:
     """`groups` remembers the groups parsed so far, since a trace repeats a few of them many times."""
     key = f"{args.group_name} {args.group_ranks} {args.group_size}"
     if key not in groups:
-        ranks = _ranks(args.group_ranks)
+        ranks = _ranks(str(args.group_ranks or ""))
         groups[key] = _group(args.group_name, args.group_description, ranks, args.group_size)
     operation = str(args.collective)
     peer = args.destination if operation == "send" else args.source

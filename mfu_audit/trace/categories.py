@@ -1,6 +1,7 @@
 """Maps the event categories of every torch release and accelerator to ours."""
 
 import re
+from functools import lru_cache
 
 from mfu_audit.trace.columns import Category
 
@@ -36,6 +37,7 @@ def categorize(category: str, name: str) -> Category | None:
     return _KNOWN.get(category)
 
 
+@lru_cache(256)
 def other_accelerator(category: str) -> str | None:
     make = _OTHER_ACCELERATOR.match(category.lower())
     return make.group(1).upper() if make else None

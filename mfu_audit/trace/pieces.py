@@ -3,26 +3,38 @@
 import codecs
 import gzip
 import re
+import sys
 import zlib
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, cast
 
 import msgspec
 
 from mfu_audit.errors import AuditError
-from mfu_audit.trace.schema import Ending, Event, Header
+from mfu_audit.trace.framing import UNDECODABLE, Cut, cut_events
+from mfu_audit.trace.repair import repair_header
+from mfu_audit.trace.schema import Event, Header
 
-PIECE_BYTES = 2 << 20
-MAX_HEADER_BYTES = 64 << 20
-MAX_PIECE_BYTES = 64 << 20
+# Small enough that a piece and its events stay in the processor's cache.
+PIECE_BYTES = 512 << 10
+FIRST_BYTES = 64 << 10
+
+MAX_UNPACKED_BYTES = 64 << 30
+# For the header, and for any one event.
+MAX_PART_BYTES = 64 << 20
+# Real traces unpack to some tens of times their size. Checked from MAX_PART_BYTES on.
+MAX_GZIP_RATIO = 400
+# The decoder stops at Python's recursion limit. Where a program has raised that, the C stack would overflow.
+MAX_DEPTH = 5000
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BARE_LIST = re.compile(rb'\s*\[(?=\s*\{.{0,65536}?"ph"\s*:)', re.DOTALL)
-_BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*(?=\{)")
-_EVENTS = msgspec.json.Decoder(list[Event], strict=False)
-_ENDING = msgspec.json.Decoder(Ending, strict=False)
+_EVENT_KEY = re.compile(rb'"ph"\s*:')
+_NOT_BRACKETS = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|[^][{}"]+', re.DOTALL)
+_HEADER = msgspec.json.Decoder(Header, strict=False)
 
 
 class NotATraceError(AuditError):
@@ -38,66 +50,99 @@ def open_trace(path: Path) -> IO[bytes]:
 
 
 class Pieces:
-    """Iterate for lists of events. `header` is complete once the iteration has ended."""
+    """Iterate for lists of events. `header` and `repairs` are complete once the iteration has ended."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header = Header()
+        self.repairs: Counter[str] = Counter()
+        self._unpacked_bytes = 0
 
     def __iter__(self) -> Iterator[list[Event]]:
         try:
             with open_trace(self.path) as stream:
-                yield from self._decode(stream)
+                limit = self._size_limit()
+                yield from self._decode(lambda size: self._read(stream, size, limit))
         except EOFError as error:
-            raise DamagedTraceError(f"{self.path}: the gzip file is cut off") from error
+            raise self._damaged("the gzip file is cut off") from error
         except (gzip.BadGzipFile, zlib.error) as error:
-            raise DamagedTraceError(f"{self.path}: not valid gzip ({error})") from error
+            raise self._damaged(f"not valid gzip ({error})") from error
         except OSError as error:
-            raise DamagedTraceError(f"{self.path}: {error.strerror or error}") from error
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise DamagedTraceError(f"{self.path}: cut off or not valid JSON ({error})") from error
+            raise self._damaged(str(error.strerror or error)) from error
+        except RecursionError as error:
+            raise self._damaged("its JSON is nested far deeper than any trace") from error
 
-    def _decode(self, stream: IO[bytes]) -> Iterator[list[Event]]:
-        opening, pending = self._find_events(stream)
-        while chunk := stream.read(PIECE_BYTES):
-            events, pending = _whole_events(pending)
-            yield events
-            if len(pending) > MAX_PIECE_BYTES:
-                raise msgspec.DecodeError(f"no whole event in {MAX_PIECE_BYTES >> 20} MB")
-            pending += chunk
-        if not opening:
-            yield _EVENTS.decode(b"[" + pending)
-            return
-        ending = _ENDING.decode(opening + pending)
-        events, ending.events = ending.events, []
-        self.header = ending
-        yield events
+    def _damaged(self, cause: str) -> DamagedTraceError:
+        return DamagedTraceError(f"{self.path}: {cause}")
 
-    def _find_events(self, stream: IO[bytes]) -> tuple[bytes, bytes]:
+    def _size_limit(self) -> int:
+        # A pipe has no size.
+        size = self.path.stat().st_size or MAX_UNPACKED_BYTES
+        if size > MAX_UNPACKED_BYTES:
+            raise self._damaged(f"larger than the limit of {MAX_UNPACKED_BYTES >> 30} GB")
+        return min(max(size * MAX_GZIP_RATIO, MAX_PART_BYTES), MAX_UNPACKED_BYTES)
+
+    def _read(self, stream: IO[bytes], size: int, limit: int) -> bytes:
+        chunk = stream.read(size)
+        self._unpacked_bytes += len(chunk)
+        if self._unpacked_bytes > limit:
+            raise self._damaged(
+                f"unpacks to more than the limit of {MAX_GZIP_RATIO} times its size, "
+                f"or {MAX_UNPACKED_BYTES >> 30} GB"
+            )
+        return chunk
+
+    def _decode(self, read: Callable[[int], bytes]) -> Iterator[list[Event]]:
+        opening, rest = self._find_events(read)
+        cut, is_last = Cut([], rest), False
+        while not cut.has_ended:
+            if is_last:
+                raise self._damaged("cut off before the end of its events")
+            if len(cut.rest) > MAX_PART_BYTES:
+                raise self._damaged(f"an event is over the limit of {MAX_PART_BYTES >> 20} MB")
+            chunk = read(max(PIECE_BYTES, len(cut.rest)))
+            is_last = not chunk
+            cut = cut_events(_shallow(cut.rest + chunk), is_last, self.repairs)
+            yield cut.events
+        self._read_header(opening, cut.rest + read(MAX_PART_BYTES))
+
+    def _find_events(self, read: Callable[[int], bytes]) -> tuple[bytes, bytes]:
         """Split the first bytes where the events begin. A bare list of events has no opening."""
-        text = stream.read(PIECE_BYTES).removeprefix(codecs.BOM_UTF8)
+        text = read(FIRST_BYTES).removeprefix(codecs.BOM_UTF8)
         if bare := _BARE_LIST.match(text):
             return b"", text[bare.end() :]
-        while text.lstrip()[:1] == b"{" and len(text) < MAX_HEADER_BYTES:
+        while text.lstrip()[:1] == b"{":
             if key := _EVENTS_KEY.search(text):
                 return text[: key.end()], text[key.end() :]
-            if not (chunk := stream.read(max(PIECE_BYTES, len(text)))):
+            if len(text) >= MAX_PART_BYTES or not (chunk := read(len(text))):
                 break
             text += chunk
         if text.startswith(b"\x1f\x8b"):
-            raise DamagedTraceError(f"{self.path}: holds gzip data; its name must end in .gz")
+            raise self._damaged("holds gzip data; its name must end in .gz")
+        if b'"schemaVersion"' in text[:256] and not text.rstrip().endswith(b"}"):
+            raise self._damaged("cut off before its events")
         cause = "it is not UTF-8 JSON with a traceEvents list" if text.strip() else "the file is empty"
         raise NotATraceError(f"{self.path}: not a torch.profiler trace: {cause}")
 
-
-def _whole_events(text: bytes) -> tuple[list[Event], bytes]:
-    """Decode up to the last border between events. A false border, say inside a name, fails to parse."""
-    borders = list(_BETWEEN_OBJECTS.finditer(text, max(0, len(text) - 8192)))
-    for border in islice(reversed(borders or list(_BETWEEN_OBJECTS.finditer(text))), 4):
+    def _read_header(self, opening: bytes, ending: bytes) -> None:
+        if len(ending) > MAX_PART_BYTES:
+            raise self._damaged(f"what follows its events is over the limit of {MAX_PART_BYTES >> 20} MB")
+        text = _shallow(opening + ending if opening else b'{"traceEvents": [' + ending + b"}")
         try:
-            return _EVENTS.decode(b"[" + text[: border.start() + 1] + b"]"), text[border.end() :]
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            continue
-    return [], text
+            self.header = _HEADER.decode(text)
+        except UNDECODABLE as error:
+            if _EVENT_KEY.search(ending):
+                raise self._damaged("not valid JSON: more events follow the end of its list") from error
+            if not text.rstrip().endswith(b"}"):
+                raise self._damaged("cut off after its events") from error
+            self.header = repair_header(text, self.repairs)
+            if b'"world_size"' in text and self.header.distributed and self.header.distributed.rank is None:
+                raise self._damaged("its distributedInfo has no readable rank") from error
+
+
+def _shallow(text: bytes) -> bytes:
+    if sys.getrecursionlimit() > MAX_DEPTH:
+        steps = (1 if bracket in b"[{" else -1 for bracket in _NOT_BRACKETS.sub(b"", text))
+        if max(accumulate(steps), default=0) > MAX_DEPTH:
+            raise RecursionError
+    return text

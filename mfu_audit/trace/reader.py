@@ -1,6 +1,6 @@
 """Reads one trace file into columns. No Python object per event outlives its piece."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mfu_audit.model import Floats, Ints
+from mfu_audit.model import Floats, Ints, Mask
 from mfu_audit.trace import arguments
 from mfu_audit.trace.categories import categorize, other_accelerator
 from mfu_audit.trace.columns import Category, CommArgs, Flow, Group, Inputs, StreamWait, Trace
 from mfu_audit.trace.pieces import DamagedTraceError, NotATraceError, Pieces
 from mfu_audit.trace.schema import NO_ARGS, NO_VALUE, DistributedInfo, Event, Header
 
-_MAX_TS_US = 4e15
-_MAX_SPAN_NS = 30 * 86_400 * 10**9
+# No capture lasts this long, so an event this far from the middle of one has a damaged time.
+_MAX_REACH_NS = 7 * 86_400 * 10**9
 # A real clock is far past this, so a start of exactly 0 means that the record has no time.
 _CLOCK_FLOOR_NS = 60 * 10**9
 
@@ -34,18 +34,40 @@ def read_trace(path: Path, wants_inputs: Callable[[str], bool]) -> Trace:
             raise NotATraceError(f"{path}: an export of mfu-audit; give the original trace")
         if not builder.count:
             raise NotATraceError(f"{path}: not a torch.profiler trace: it has no operator and no kernel")
-        return builder.finish(pieces.header)
-    except (OverflowError, ValueError) as error:
-        raise DamagedTraceError(f"{path}: holds an impossible value ({error})") from error
+        return builder.finish(path, pieces.header, pieces.repairs)
+    except RecursionError as error:
+        raise DamagedTraceError(f"{path}: its JSON is nested far deeper than any trace") from error
 
 
 def _to_ns(time_us: Floats) -> Ints:
-    if not np.all(np.abs(time_us) < _MAX_TS_US):
-        raise OverflowError("a time far outside any clock")
     # Scaling the whole value would round epoch times to 256 ns.
     whole_us = np.floor(time_us)
     time_ns: Ints = whole_us.astype(np.int64) * 1000 + np.rint((time_us - whole_us) * 1000).astype(np.int64)
     return time_ns
+
+
+def _strays(start_ns: Ints, end_ns: Ints, untimed: Mask) -> Mask:
+    timed_ns = start_ns[~untimed]
+    if not len(timed_ns) or int(end_ns.max()) - int(timed_ns.min()) < _MAX_REACH_NS:
+        return np.zeros_like(untimed)
+    middle_ns = np.sort(timed_ns)[len(timed_ns) // 2]
+    stray: Mask = ~untimed & ((start_ns < middle_ns - _MAX_REACH_NS) | (end_ns > middle_ns + _MAX_REACH_NS))
+    return stray
+
+
+def _sort_order(thread: Ints, start_ns: Ints, end_ns: Ints, minor_keys: tuple[Ints, ...]) -> Ints:
+    """By thread and start, longest first. Only the few rows that tie are sorted by the further keys."""
+    order = np.argsort(start_ns, kind="stable")
+    # numpy sorts 16-bit keys by radix.
+    order = order[np.argsort(thread.astype(np.min_scalar_type(thread.max()))[order], kind="stable")]
+    sorted_ns = start_ns[order]
+    same = sorted_ns[1:] == sorted_ns[:-1]
+    tied = np.flatnonzero(np.r_[same, False] | np.r_[False, same])
+    rows = order[tied]
+    order[tied] = rows[
+        np.lexsort((*(key[rows] for key in minor_keys), -end_ns[rows], start_ns[rows], thread[rows]))
+    ]
+    return order
 
 
 def _thread(pid: object, tid: object) -> tuple[str, str]:
@@ -131,7 +153,7 @@ class _Builder:
             elif event.name == "Stream Wait Event" and event.args:
                 self.stream_waits.append(arguments.parse_stream_wait(event.args))
 
-    def finish(self, header: Header) -> Trace:
+    def finish(self, path: Path, header: Header, repairs: Counter[str]) -> Trace:
         site, start_ns, end_ns, ids = (self._take(name) for name in ("site", "start_ns", "end_ns", "id"))
         kept = self.sites.kept
         names = sorted({name for _, name, _ in kept})
@@ -143,17 +165,19 @@ class _Builder:
         thread = np.array([thread_ids[entry[2]] for entry in kept], np.int32)[site]
 
         untimed = start_ns == 0
-        if start_ns[~untimed].min(initial=_MAX_SPAN_NS) < _CLOCK_FLOOR_NS or untimed.all():
+        if start_ns[~untimed].min(initial=_CLOCK_FLOOR_NS) < _CLOCK_FLOOR_NS or untimed.all():
             untimed &= end_ns == 0
-        order = np.lexsort((name, ids, category, -end_ns, start_ns, thread))
-        order = order[~untimed[order]]
-        if not len(order):
-            raise ValueError("no event has a time")
+        stray = _strays(start_ns, end_ns, untimed)
+        if stray.any():
+            repairs["event with an impossible time left out"] += int(stray.sum())
+        dropped = untimed | stray
+        if dropped.all():
+            raise DamagedTraceError(f"{path}: no event has a usable time")
+        order = _sort_order(thread, start_ns, end_ns, (name, ids, category))
+        order = order[~dropped[order]]
         origin_ns = int(start_ns[order].min())
-        if int(end_ns[order].max()) - origin_ns > _MAX_SPAN_NS:
-            raise ValueError("its events are more than 30 days apart")
-        position = np.full(self.count, -1)
-        position[order] = np.arange(len(order))
+        position = np.full(self.count, -1, np.int32)
+        position[order] = np.arange(len(order), dtype=np.int32)
         autograd = self._take("autograd")[order]
         distributed = header.distributed or DistributedInfo()
         return Trace(
@@ -169,7 +193,7 @@ class _Builder:
             names=names,
             threads=threads,
             input_table=[Inputs(), *(arguments.parse_inputs(*raw) for raw in self.raw_inputs)],
-            comm_args={int(position[row]): args for row, args in self.comm_args.items() if not untimed[row]},
+            comm_args={int(position[row]): args for row, args in self.comm_args.items() if not dropped[row]},
             stream_waits=sorted(self.stream_waits),
             flows=self._flows(thread_ids, origin_ns),
             origin_ns=origin_ns,
@@ -182,7 +206,7 @@ class _Builder:
             host_name=header.host_name,
             other_accelerator=self.sites.other_accelerator,
             untimed_events=int(untimed.sum()),
-            repairs={},
+            repairs=dict(repairs),
         )
 
     def _take(self, name: str) -> NDArray[Any]:

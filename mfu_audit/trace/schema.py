@@ -1,16 +1,23 @@
 """The parts of Kineto's JSON that are decoded. Everything else is skipped without being built."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Raw, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 NO_VALUE = Raw(b"null")
+MAX_RANKS = 1 << 20
+
+# A value outside its range is a defect, like one of the wrong type.
+Id = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+Microseconds = Annotated[float, Meta(ge=-4e15, le=4e15)]
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+Rank = Annotated[int, Meta(ge=-1, le=MAX_RANKS)]
 
 
 class Args(Struct, gc=False):
     # An operator's keyword arguments land here too, so only the profiler's own keys are typed.
-    correlation: int = -1
-    external_id: int = field(default=0, name="External id")
+    correlation: Id = -1
+    external_id: Id = field(default=0, name="External id")
     sequence_number: int = field(default=-1, name="Sequence number")
     forward_thread: int = field(default=-1, name="Fwd thread id")
     dims: Raw = field(default=NO_VALUE, name="Input Dims")
@@ -42,8 +49,8 @@ class Event(Struct, gc=False):
     name: str | None = None
     pid: int | str | None = None
     tid: int | str | None = None
-    ts: float = 0.0
-    dur: float = 0.0
+    ts: Microseconds = 0.0
+    dur: Microseconds = 0.0
     id: int | str | None = None
     args: Args | None = None
 
@@ -51,24 +58,24 @@ class Event(Struct, gc=False):
 class DeviceProperties(Struct, frozen=True, rename="camel"):
     id: int = 0
     name: str = ""
-    total_global_mem: int | None = None
+    total_global_mem: Count | None = None
     compute_major: int | None = None
     compute_minor: int | None = None
-    num_sms: int | None = None
-    warp_size: int | None = None
+    num_sms: Count | None = None
+    warp_size: Count | None = None
 
 
 class GroupConfig(Struct):
     pg_name: str | int = ""
     pg_desc: str = ""
-    pg_size: int | None = None
+    pg_size: Rank | None = None
     ranks: list[int] | str = ""
 
 
 class DistributedInfo(Struct):
     backend: str = ""
-    rank: int | None = None
-    world_size: int | None = None
+    rank: Rank | None = None
+    world_size: Rank | None = None
     pg_config: list[GroupConfig] = field(default_factory=list)
 
 
@@ -77,11 +84,7 @@ class Header(Struct):
 
     devices: list[DeviceProperties] | None = field(default=None, name="deviceProperties")
     distributed: DistributedInfo | None = field(default=None, name="distributedInfo")
-    base_time_ns: int | None = field(default=None, name="baseTimeNanoseconds")
+    base_time_ns: Count | None = field(default=None, name="baseTimeNanoseconds")
     host_name: str | None = None
     # Set in our own --perfetto export, which must not be read as one more rank.
     exported: Any = field(default=None, name="mfuAudit")
-
-
-class Ending(Header):
-    events: list[Event] = field(default_factory=list, name="traceEvents")

@@ -1,0 +1,112 @@
+"""Finds where events end in a stretch of the traceEvents list, and decodes them."""
+
+import json
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import msgspec
+
+from mfu_audit.trace.repair import LENIENT, repair_event
+from mfu_audit.trace.schema import Event
+
+UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError)
+
+_EVENTS = msgspec.json.Decoder(list[Event], strict=False)
+_EVENT = msgspec.json.Decoder(Event, strict=False)
+_BORDER = re.compile(rb'\}[\s,]*(?=\{\s*"\w+"\s*:)')
+_BORDER_OR_END = re.compile(rb'\}[\s,]*(?=\{\s*"\w+"\s*:|(\]))')
+_SEPARATOR = re.compile(rb"[\s,]*")
+_LIST_END = re.compile(rb'\]\s*(?:,\s*"|\}|$)')
+_TIME = re.compile(rb'"ts"\s*:')
+_NEAR_END_BYTES = 4096
+
+
+class Cut(NamedTuple):
+    events: list[Event]
+    # The bytes not yet decoded. Once the list has ended, they start with its closing bracket.
+    rest: bytes
+    has_ended: bool = False
+
+
+def cut_events(text: bytes, is_last: bool, repairs: Counter[str]) -> Cut:
+    """`text` starts where an event does. A sound piece costs one call of the decoder."""
+    borders = list(_BORDER.finditer(text, max(0, len(text) - _NEAR_END_BYTES)))
+    borders = borders or list(_BORDER.finditer(text, max(0, len(text) - 16 * _NEAR_END_BYTES)))
+    if not borders:
+        return _one_by_one(text, is_last, repairs)
+    try:
+        events = _EVENTS.decode(b"".join((b"[", memoryview(text)[: borders[-1].start() + 1], b"]")))
+    except UNDECODABLE:
+        # Damage, or a false border: inside a name, an argument, or a header that follows the events.
+        return _one_by_one(text, is_last, repairs)
+    rest = text[borders[-1].end() :]
+    if not is_last:
+        return Cut(events, rest)
+    last = _one_by_one(rest, is_last, repairs)
+    return last._replace(events=events + last.events)
+
+
+def _one_by_one(text: bytes, is_last: bool, repairs: Counter[str]) -> Cut:
+    events: list[Event] = []
+    start = 0
+    while True:
+        separator = _SEPARATOR.match(text, start)
+        start = separator.end() if separator else start
+        if _LIST_END.match(text, start):
+            return Cut(events, text[start:], has_ended=True)
+        if not (border := _BORDER_OR_END.search(text, start)):
+            return Cut(events, text[start:])
+        end: int | None = border.start() + 1
+        event = _decode(text[start:end])
+        if event is None:
+            if (end := _event_end(text, start, is_last)) is None:
+                return Cut(events, text[start:])
+            event = _decode(text[start:end]) or repair_event(text[start:end], repairs)
+        if event is not None:
+            events.append(event)
+        start = end or len(text)
+
+
+def _decode(text: bytes) -> Event | None:
+    try:
+        return _EVENT.decode(text)
+    except UNDECODABLE:
+        return None
+
+
+def _event_end(text: bytes, start: int, is_last: bool) -> int | None:
+    """Where the event at `start` ends, or None if that takes more of the file."""
+    size = 2048
+    while text.startswith(b"{", start):
+        # In Latin-1 a character is a byte. The window is small because an error counts its lines.
+        window = text[start : start + size].decode("latin-1")
+        try:
+            return start + LENIENT.raw_decode(window)[1]
+        except json.JSONDecodeError as error:
+            ran_out = error.pos > len(window) - 10 or error.msg.startswith("Unterminated")
+        except ValueError:
+            break
+        if not ran_out or (len(window) < size and is_last):
+            break
+        if len(window) < size:
+            return None
+        size *= 4
+    return _damaged_end(text, start)
+
+
+def _damaged_end(text: bytes, start: int) -> int | None:
+    """A name can hold anything, but torch writes it before the time, so braces are counted from there."""
+    if not (time := _TIME.search(text, start)):
+        return None
+    depth, end, last_border = 1, time.end(), None
+    for border in _BORDER_OR_END.finditer(text, end):
+        stretch, end = text[end : border.start() + 1], border.start() + 1
+        if _TIME.search(stretch):
+            # The braces do not add up, and the next event has begun.
+            return last_border or end
+        depth += stretch.count(b"{") - stretch.count(b"}")
+        if depth <= 0:
+            return end
+        last_border = last_border if border[1] else end
+    return None
