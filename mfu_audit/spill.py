@@ -3,6 +3,8 @@
 import tempfile
 import weakref
 
+from mfu_audit.errors import AuditError
+
 _IN_MEMORY_BYTES = 64 << 20
 
 
@@ -16,8 +18,13 @@ class Spill:
         weakref.finalize(self, self._file.close)
 
     def __setitem__(self, key: int, packed: bytes) -> None:
-        self._file.seek(self._end)
-        self._file.write(packed)
+        try:
+            self._file.seek(self._end)
+            self._file.write(packed)
+            self._file.flush()
+        except OSError as error:
+            cause = f"cannot hold the ranks' arrays: {error.strerror}"
+            raise AuditError(f"{tempfile.gettempdir()}: {cause}; set TMPDIR to a larger disk") from error
         self._places[key] = self._end, len(packed)
         self._end += len(packed)
 

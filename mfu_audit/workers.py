@@ -1,9 +1,10 @@
-"""Runs one function over many captures: in this process, or in a pool of them."""
+"""Runs one function over many captures: in this process, in a pool of them, or on a Dask cluster."""
 
 import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
@@ -12,9 +13,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from mfu_audit.cluster import open_cluster
 from mfu_audit.errors import AuditError
 
 T = TypeVar("T")
+
+_MAX_DEFAULT_JOBS = 16
 
 
 @dataclass(frozen=True)
@@ -38,14 +42,52 @@ class Workers:
 
 @contextmanager
 def open_workers(jobs: int | None, scheduler: str | None, task_count: int) -> Iterator[Workers]:
-    count = min(task_count, jobs or min(os.cpu_count() or 1, 16))
-    if count <= 1:
+    count = min(task_count, jobs or min(_usable_cores(), _MAX_DEFAULT_JOBS))
+    if scheduler:
+        with open_cluster(scheduler) as (executor, threads):
+            yield Workers(executor, threads)
+    elif count > 1:
+        with _open_pool(count) as pool:
+            yield Workers(pool, count)
+    else:
         yield Workers()
-        return
+
+
+def _usable_cores() -> int:
+    """Under Slurm or taskset these are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@contextmanager
+def _open_pool(count: int) -> Iterator[Executor]:
     # Forking needs no `if __name__ == "__main__"` in the user's script, and imports nothing again.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    with ProcessPoolExecutor(count, context, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+    with ProcessPoolExecutor(count, context, _start_worker) as pool:
         try:
-            yield Workers(pool, count)
+            yield pool
         except BrokenProcessPool as error:
             raise AuditError("a worker process was killed, most likely for memory; try --jobs 1") from error
+        except BaseException:
+            _kill(pool)
+            raise
+
+
+def _start_worker() -> None:
+    # Ctrl-C reaches the whole process group; the parent alone answers it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _kill(pool: Any) -> None:
+    """Closing a pool waits for its running tasks, and there is no public way to end them."""
+    for process in list(pool._processes.values()):
+        process.kill()
+    # With our own ends open, the pool's threads would wait for ever on a half-sent task or result.
+    pool._result_queue._writer.close()
+    pool._call_queue._reader.close()

@@ -1,33 +1,66 @@
-"""Assembles the commands and turns an AuditError into one line and exit status 2."""
+"""Assembles the commands, and gives each way of ending its exit status."""
 
-import importlib
-import pkgutil
+import os
 import sys
+from typing import Annotated
 
 import typer
 
-from mfu_audit.cli import commands
+from mfu_audit import __version__
+from mfu_audit.cli.commands import compare, doctor, history, plan, profile, report, watch
 from mfu_audit.errors import AuditError
 from mfu_audit.render.text import printable
+
+UNUSABLE_INPUT = 2
+# As a shell reports SIGINT and SIGPIPE.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"mfu-audit {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def overview() -> None:
+def overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     """Where each millisecond of a PyTorch training step goes, and what to change first."""
 
 
-for _info in pkgutil.iter_modules(commands.__path__):
-    _module = importlib.import_module(f"{commands.__name__}.{_info.name}")
-    app.command(context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(getattr(_module, _info.name))
+for _module in (profile, report, compare, watch, history, plan, doctor):
+    _command = getattr(_module, _module.__name__.rpartition(".")[2])
+    app.command(context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(_command)
 
 
 def main() -> None:
     try:
-        app(prog_name="mfu-audit")
+        _run()
     except AuditError as error:
         print(f"mfu-audit: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(UNUSABLE_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(PIPE_CLOSED)
+
+
+def _run() -> None:
+    try:
+        app(prog_name="mfu-audit")
+    except SystemExit as ending:
+        # typer and rich answer a closed pipe with status 1, which here means that a check failed.
+        if isinstance(ending.__context__, BrokenPipeError):
+            raise BrokenPipeError from ending
+        sys.stdout.flush()
+        raise

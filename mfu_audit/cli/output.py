@@ -16,17 +16,20 @@ def check_outputs(targets: Iterable[str | None], inputs: Iterable[Path] = ()) ->
     """Refuse targets that cannot be written. Returns whether one of them is standard output."""
     named = [target for target in targets if target is not None]
     protected = {path.resolve() for path in inputs}
-    for target in named:
-        if named.count(target) > 1:
+    places = [target if target == STDOUT else Path(target).resolve() for target in named]
+    for target, place in zip(named, places, strict=True):
+        if places.count(place) > 1:
             raise AuditError(f"{target}: given for two outputs")
         if target == STDOUT:
             continue
-        if Path(target).resolve() in protected:
+        if place in protected:
             raise AuditError(f"{target}: is an input, and writing would destroy it")
         if Path(target).is_dir():
             raise AuditError(f"{target}: is a folder; give a file name")
         if not Path(target).parent.is_dir():
             raise AuditError(f"{target}: its folder does not exist")
+        if not Path(target).exists() and not os.access(Path(target).parent, os.W_OK):
+            raise AuditError(f"{target}: its folder cannot be written to")
     return STDOUT in named
 
 
@@ -50,10 +53,12 @@ def open_output(target: str) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise AuditError(f"{target}: cannot write: {error.strerror}") from error
 
 
 def write_output(target: str, text: str) -> None:
     with open_output(target) as stream:
-        stream.write(text.encode())
+        stream.write(text.encode(errors="replace"))
