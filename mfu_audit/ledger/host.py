@@ -16,7 +16,7 @@ from mfu_audit.trace.columns import Category
 
 class Doing(IntEnum):
     python = 0
-    # One long stretch outside any operator, which no faster dispatch would shorten.
+    # One long stretch of host work, which no faster dispatch would shorten.
     stall = auto()
     launch = auto()
     collective_launch = auto()
@@ -41,6 +41,8 @@ class Block(IntEnum):
 
 
 STALL_NS = 3_000_000
+# An operator that holds the host this long is computing there or initialising, not launching.
+_LONG_OPERATOR_NS = 20_000_000
 # The host's clock and the device's agree only this well.
 _SKEW_NS = 5_000
 # A launch blocks only once about a thousand are queued; lost records make the count come out lower.
@@ -106,8 +108,10 @@ def build_host(tree: Tree, activity: Activity, work: Work, training: Mask, exten
         layer((is_top & (not len(computing))) | (is_runtime & (outermost < 0)), Doing.launch),
     ]
     pieces = paint(extent, layers, Doing.python)
-    stalls = np.flatnonzero((pieces.label == Doing.python) & (pieces.end_ns - pieces.start_ns >= STALL_NS))
+    dur_ns = pieces.end_ns - pieces.start_ns
+    stalls = np.flatnonzero((pieces.label == Doing.python) & (dur_ns >= STALL_NS))
     pieces.label[stalls] = Doing.stall
+    pieces.label[(pieces.label == Doing.launch) & (dur_ns >= _LONG_OPERATOR_NS)] = Doing.stall
     middle_ns = (pieces.start_ns[stalls] + pieces.end_ns[stalls]) // 2
     for thread in np.unique(trace.thread[training[:-1]]).tolist() if len(stalls) else []:
         around = tree.at(np.full(len(stalls), thread), middle_ns)
@@ -158,9 +162,22 @@ def _device_waits(
     row = rows[last]
     # These may wait for only part of the queue, so they count only where they were seen to wait.
     is_partial = tree.has(Role.EVENT_SYNC, Role.MALLOC, Role.LAUNCH)[calls]
-    keep = (last >= 0) & (work.launch_ns[row] <= start_ns) & (~is_partial | (work.end_ns[row] > start_ns))
+    waited = work.end_ns[row] > start_ns
+    # The others leave their stream empty. An upload that is staged and returns at once does not.
+    drained = _next_launch_ns(work)[row] >= start_ns
+    drained &= waited | ~(tree.has(Role.COPY_CALL) & is_upload)[calls]
+    keep = (last >= 0) & (work.launch_ns[row] <= start_ns) & np.where(is_partial, waited, drained)
     source = np.where(outermost[calls] >= 0, outermost[calls], calls)
     return start_ns[keep], end_ns[keep], row[keep], why[calls][keep], tree.name[source][keep]
+
+
+def _next_launch_ns(work: Work) -> Ints:
+    """When the next work was launched onto each row's stream."""
+    order = np.argsort(work.stream, kind="stable")
+    follows = work.stream[order[1:]] == work.stream[order[:-1]]
+    next_ns = np.full(len(order), np.iinfo(np.int64).max)
+    next_ns[order[:-1][follows]] = work.launch_ns[order[1:][follows]]
+    return next_ns
 
 
 def _queued_launches(tree: Tree, activity: Activity, work: Work, by_end: Ints, why: Ints) -> Ints:

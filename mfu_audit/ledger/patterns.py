@@ -9,6 +9,9 @@ from mfu_audit.ledger.tree import Tree
 from mfu_audit.ledger.work import REPEATED, UNFUSED_ATTENTION, Op, Work
 from mfu_audit.model import Ints
 
+# A gradient reduction that is launched only once the backward pass is over.
+AFTER_BACKWARD = "after backward"
+
 _BATCHED = ("aten::bmm", "aten::baddbmm")
 _CAUSAL_SOFTMAX = re.compile(r"upper_?triang|causal", re.IGNORECASE)
 _MAX_ROWS_BETWEEN = 120
@@ -59,15 +62,34 @@ def _rows_of_call(call: Ints, row: int) -> list[int]:
 
 
 def repeated_reductions(work: Work) -> dict[int, Op]:
-    """All-reduces of gradients after which another forward pass runs before the optimizer does."""
+    """Tags the reductions of gradients that come too often, or too late to overlap with anything."""
     is_reduction = [
-        (op.kind, op.name, op.cost.shape, op.phase) == (kinds.COMMUNICATION, "all_reduce", "DP", "backward")
+        op.kind == kinds.COMMUNICATION
+        and op.name in ("all_reduce", "reduce_scatter")
+        and op.cost.shape in ("", "DP", "FSDP")
         for op in work.ops
     ]
     reductions = np.flatnonzero(work.where(is_reduction))
-    forward = np.flatnonzero(work.where([op.is_heavy and op.phase == "forward" for op in work.ops]))
-    optimizer = np.flatnonzero(work.where([op.is_compute and op.phase == "optimizer" for op in work.ops]))
-    next_forward = np.r_[forward, len(work.op)][np.searchsorted(forward, reductions)]
-    next_optimizer = np.r_[optimizer, -1][np.searchsorted(optimizer, reductions)]
-    repeated = reductions[next_forward < next_optimizer].tolist()
-    return {row: work.ops[work.op[row]]._replace(tag=REPEATED) for row in repeated}
+
+    def following(phase: str, heavy: bool) -> tuple[Ints, Ints]:
+        rows = np.flatnonzero(
+            work.where([op.phase == phase and (op.is_heavy if heavy else op.is_compute) for op in work.ops])
+        )
+        position = np.searchsorted(rows, reductions)
+        return np.r_[-1, rows][position], np.r_[rows, len(work.op)][position]
+
+    last_forward, next_forward = following("forward", True)
+    last_backward, next_backward = following("backward", True)
+    _, next_optimizer = following("optimizer", False)
+    is_repeated = (next_forward < next_optimizer) & (next_optimizer < len(work.op))
+    is_late = (
+        (last_backward > last_forward) & (next_optimizer <= next_forward) & (next_forward <= next_backward)
+    )
+    changes = {}
+    for row, repeated, late in zip(reductions.tolist(), is_repeated.tolist(), is_late.tolist(), strict=True):
+        op = work.ops[work.op[row]]
+        if op.phase == "backward" and repeated and (op.name, op.cost.shape) == ("all_reduce", "DP"):
+            changes[row] = op._replace(tag=REPEATED)
+        elif op.phase != "backward" and late:
+            changes[row] = op._replace(tag=AFTER_BACKWARD)
+    return changes

@@ -17,7 +17,7 @@ from mfu_audit.model import Ints, Mask
 from mfu_audit.trace.columns import Category
 
 _OVERLAP_NS = 3_000
-_HANDOVER_NS = 60_000
+_HANDOVER_NS = 100_000
 
 
 @dataclass(frozen=True)

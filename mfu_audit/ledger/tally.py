@@ -1,6 +1,7 @@
 """The second pass: one capture's ledger, added up into what the report and the rules need."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from mfu_audit.ledger.intervals import Spans, containing, covered_ns, sum_by, un
 from mfu_audit.ledger.job import Plan
 from mfu_audit.ledger.segments import build_segments
 from mfu_audit.ledger.work import Op
-from mfu_audit.model import Cause, Floats, Ints, Mask
+from mfu_audit.model import NS_PER_MS, Cause, Floats, Ints, Mask, Place
 
 # The columns of a table of Ops, and of a table of the host's waits.
 CALLS, TIME_NS, CONTENTION_NS = range(3)
@@ -31,7 +32,15 @@ class Tally:
     waits: dict[tuple[Block, str], Floats]
     # The longest stretch of each thing that the host did: its length, and the event around it.
     longest: dict[Doing, tuple[int, str]]
+    stalls: int
+    # Backward passes: the micro-batches.
+    passes: int
+    # The longest segment of each label, and the longest row of each Op.
+    places: dict[tuple[Cause, str] | Op, Place]
     chosen_legs: Mask
+    # The Op of each chosen leg, as an index into `leg_ops`.
+    leg_op: Ints
+    leg_ops: dict[int, Op]
     leg_exposed_ns: Floats
     comm_ns: int
     hidden_comm_ns: int
@@ -57,6 +66,10 @@ def tally_capture(capture: Capture, plan: Plan) -> Tally:
     comm = union(work.spans.take(chosen & work.where([op.kind == kinds.COMMUNICATION for op in work.ops])))
     compute = union(work.spans.take(work.where([op.is_compute for op in work.ops])))
     host_ns, longest = _host_time(capture, host_windows)
+    stalls_ns = capture.host.pieces.start_ns[capture.host.pieces.label == Doing.stall]
+    is_heavy = chosen & work.where([op.is_heavy for op in work.ops])
+    in_backward = work.where([op.phase == "backward" for op in work.ops])[is_heavy].astype(np.int8)
+    chosen_legs = (legs.row >= 0) & (containing(host_windows, legs.launch_ns) >= 0)
     return Tally(
         labels=segments.labels,
         ledger_ns=ledger_ns,
@@ -64,11 +77,35 @@ def tally_capture(capture: Capture, plan: Plan) -> Tally:
         ops={op: row for op, row in zip(work.ops, by_op, strict=True) if row[CALLS]},
         waits=_waits(capture, host_windows),
         longest=longest,
-        chosen_legs=(legs.row >= 0) & (containing(host_windows, legs.launch_ns) >= 0),
+        stalls=int(np.count_nonzero(containing(host_windows, stalls_ns) >= 0)),
+        passes=int(np.count_nonzero(np.diff(in_backward, prepend=0) > 0)),
+        places={
+            **_places(capture, plan, segments.labels, painted.label, Spans(*painted[:2])),
+            **_places(capture, plan, work.ops, work.op[chosen], work.spans.take(chosen)),
+        },
+        leg_op=work.op[legs.row[chosen_legs]],
+        leg_ops={index: op for index, op in enumerate(work.ops) if op.kind == kinds.COMMUNICATION},
+        chosen_legs=chosen_legs,
         leg_exposed_ns=(exposed_ns / legs_per_row)[legs.row],
         comm_ns=int((comm.end_ns - comm.start_ns).sum()),
         hidden_comm_ns=int(covered_ns(comm, compute).sum()),
     )
+
+
+def _places(
+    capture: Capture, plan: Plan, keys: Sequence[tuple[Cause, str] | Op], key: Ints, spans: Spans
+) -> dict[tuple[Cause, str] | Op, Place]:
+    windows = capture.windows.take(plan.chosen)
+    dur_ns = np.where(containing(windows, spans.start_ns) >= 0, spans.end_ns - spans.start_ns, -1)
+    longest_ns = np.zeros(len(keys), np.int64)
+    np.maximum.at(longest_ns, key, dur_ns)
+    rows = np.flatnonzero(dur_ns == longest_ns[key])
+    rows = rows[np.unique(key[rows], return_index=True)[1]]
+    step = containing(windows, spans.start_ns[rows])
+    start_ms, end_ms = (((edge[rows] - windows.start_ns[step]) / NS_PER_MS).tolist() for edge in spans)
+    numbers = [capture.marks.number[index] for index in plan.chosen[step].tolist()]
+    found = zip(key[rows].tolist(), numbers, start_ms, end_ms, strict=True)
+    return {keys[index]: Place(plan.rank, *place) for index, *place in found}
 
 
 def _host_time(capture: Capture, windows: Spans) -> tuple[Ints, dict[Doing, tuple[int, str]]]:

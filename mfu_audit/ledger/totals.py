@@ -12,7 +12,7 @@ from mfu_audit.ledger.selection import StepKey
 from mfu_audit.ledger.tally import TIME_NS, Tally
 from mfu_audit.ledger.traffic import Traffic
 from mfu_audit.ledger.work import Op
-from mfu_audit.model import Cause, Floats, Ints
+from mfu_audit.model import Cause, Floats, Ints, Place
 
 
 @dataclass
@@ -25,6 +25,7 @@ class RankTotals:
     compute_ns: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     flops: Floats = field(default_factory=lambda: np.zeros(0))
     longest: dict[Doing, tuple[int, str]] = field(default_factory=dict)
+    places: dict[tuple[Cause, str], Place] = field(default_factory=dict)
     # Sums over its steps, by (cause, detail).
     details_ns: dict[tuple[Cause, str], int] = field(default_factory=lambda: defaultdict(int))
 
@@ -38,6 +39,9 @@ class Totals:
     # The wait for each late rank in each step, summed over the ranks that waited.
     caused_ns: dict[tuple[int, StepKey], int] = field(default_factory=lambda: defaultdict(int))
     traffic: Traffic = field(default_factory=Traffic)
+    op_places: dict[Op, Place] = field(default_factory=dict)
+    stalls: float = 0.0
+    passes: float = 0.0
     comm_ns: float = 0.0
     hidden_comm_ns: float = 0.0
 
@@ -50,6 +54,10 @@ class Totals:
 
     def op_ns(self, ops: Iterable[Op]) -> float:
         return float(sum(self.ops[op][TIME_NS] for op in ops))
+
+
+def length_ms(place: Place) -> float:
+    return place.end_ms - place.start_ms
 
 
 def add_up(job: Job, tallies: Iterable[Tally]) -> Totals:
@@ -79,6 +87,13 @@ def add_up(job: Job, tallies: Iterable[Tally]) -> Totals:
             rank.longest[doing] = max(found, rank.longest.get(doing, found))
         for op, row in tally.ops.items():
             totals.ops[op] += weight * row
+        for where, place in tally.places.items():
+            if isinstance(where, Op):
+                totals.op_places.setdefault(where, place)
+            else:
+                rank.places[where] = max(place, rank.places.get(where, place), key=length_ms)
+        totals.stalls += weight * tally.stalls
+        totals.passes += weight * tally.passes
         for site, row in tally.waits.items():
             totals.waits[site] += weight * row
         totals.traffic.add(member.summary.legs, plan.split, tally, weight, job.world_size)

@@ -10,6 +10,7 @@ from mfu_audit.ledger.intervals import distinct_rows
 from mfu_audit.ledger.legs import Legs
 from mfu_audit.ledger.matching import Split
 from mfu_audit.ledger.tally import Tally
+from mfu_audit.ledger.work import Op
 from mfu_audit.model import NS_PER_MS, CollectiveRow, Floats
 from mfu_audit.trace.columns import Group
 
@@ -27,7 +28,9 @@ class Flow(NamedTuple):
     """Messages of one size on one route, per rank and step. `bytes` is that of one message, or 0."""
 
     route: Route
+    op: Op
     bytes: int
+    shortest_ns: float
     calls: float
     transfer_ns: float
     wait_ns: float
@@ -43,12 +46,16 @@ class Flow(NamedTuple):
 
 class Traffic:
     def __init__(self) -> None:
-        self._sums: dict[tuple[Route, int], Floats] = defaultdict(lambda: np.zeros(5))
+        self._sums: dict[tuple[Route, Op, int], Floats] = defaultdict(lambda: np.zeros(5))
+        self._shortest_ns: dict[tuple[Route, Op, int], float] = {}
         self.groups: dict[Route, set[Group]] = defaultdict(set)
 
     def add(self, legs: Legs, split: Split, tally: Tally, weight: float, world_size: int) -> None:
         rows = np.flatnonzero(tally.chosen_legs)
-        keys = [column[rows] for column in (legs.group, legs.role, legs.operation, legs.bytes)]
+        keys = [
+            *(column[rows] for column in (legs.group, legs.role, legs.operation, legs.bytes)),
+            tally.leg_op,
+        ]
         first, number = distinct_rows(*keys)
         # The legs of a batch share one kernel.
         share = 1 / np.bincount(legs.row[rows])[legs.row[rows]]
@@ -56,18 +63,22 @@ class Traffic:
         is_split = (split.meeting[rows] >= 0) | (split.bubble_ns[rows] > 0)
         columns = np.ones(len(rows)), transfer_ns, legs.dur_ns[rows] * share - transfer_ns
         sums = np.array([np.bincount(number, c) for c in (*columns, tally.leg_exposed_ns[rows], is_split)]).T
-        for (index, role, operation, size), row in zip(
-            zip(*(key[first].tolist() for key in keys), strict=True), sums, strict=True
-        ):
+        shortest_ns = np.full(len(first), np.inf)
+        np.minimum.at(shortest_ns, number, transfer_ns)
+        samples = zip(*(key[first].tolist() for key in keys), shortest_ns.tolist(), sums, strict=True)
+        for index, role, operation, size, op, least_ns, row in samples:
             group = legs.groups[index]
             # A trace without groups is most often of a job with only one.
             members = group.size or (0 if group.name else world_size)
             route = Route(group.description, ROLES[role], OPERATIONS[operation], members)
-            self._sums[route, size] += weight * row
+            key = route, tally.leg_ops[op], size
+            self._sums[key] += weight * row
+            self._shortest_ns[key] = min(least_ns, self._shortest_ns.get(key, least_ns))
             self.groups[route].add(group)
 
     def flows(self) -> list[Flow]:
-        return [Flow(route, size, *row.tolist()) for (route, size), row in sorted(self._sums.items())]
+        flows = [Flow(*key, self._shortest_ns[key], *row.tolist()) for key, row in self._sums.items()]
+        return sorted(flows, key=lambda flow: (flow.route, flow.bytes, flow.op[:4], flow.op.tag))
 
     def by_route(self) -> dict[Route, list[Flow]]:
         routes: dict[Route, list[Flow]] = defaultdict(list)

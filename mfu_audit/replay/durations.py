@@ -1,0 +1,81 @@
+"""How long the host's and the device's work take under an edit."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from mfu_audit.ledger.capture import Capture
+from mfu_audit.ledger.host import Doing
+from mfu_audit.ledger.intervals import Spans, containing, covered_ns, union
+from mfu_audit.ledger.selection import StepKey
+from mfu_audit.model import Floats, Ints
+from mfu_audit.replay.edits import DISPATCH, Edit
+
+
+class Durations:
+    """A table of factors has a row for each step, and columns for the host, its optimizer, and each Op."""
+
+    def __init__(
+        self, capture: Capture, chosen: Ints, keys: list[StepKey], rows: Ints, times_ns: Ints
+    ) -> None:
+        """The host's progress is read at `times_ns`, and the device's factors for `rows` of work."""
+        work, pieces = capture.work, capture.host.pieces
+        self._keys = keys
+        self._columns = {op: 2 * len(Doing) + index for index, op in enumerate(work.ops)}
+        self._computes = [column for op, column in self._columns.items() if op.is_compute]
+        self._width = 2 * len(Doing) + len(work.ops)
+        windows = capture.marks.host.take(chosen)
+
+        def cell(time_ns: Ints, column: Ints) -> Ints:
+            step = (np.searchsorted(windows.start_ns, time_ns, "right") - 1).clip(0)
+            cells: Ints = step * self._width + column
+            return cells
+
+        self._row_cells = cell(work.launch_ns[rows], 2 * len(Doing) + work.op[rows])
+        in_optimizer = work.where([op.phase == "optimizer" for op in work.ops])
+        between = np.flatnonzero(in_optimizer[1:] & in_optimizer[:-1])
+        optimizing = union(Spans(work.launch_ns[between], work.launch_ns[between + 1]))
+        column = pieces.label + len(Doing) * (containing(optimizing, pieces.start_ns) >= 0)
+        computing = pieces.label == Doing.compute
+        column[computing] = 2 * len(Doing) + work.op[pieces.source[computing]]
+        self._piece_cells = cell((pieces.start_ns + pieces.end_ns) // 2, column)
+        self._piece_ns = covered_ns(Spans(pieces.start_ns, pieces.end_ns), windows).astype(np.float64)
+        self._piece = (np.searchsorted(pieces.start_ns, times_ns, "right") - 1).clip(0)
+        self._rest_ns = covered_ns(
+            Spans(np.minimum(times_ns, pieces.end_ns[self._piece]), pieces.end_ns[self._piece]), windows
+        )
+        self._host_columns = np.flatnonzero(np.bincount(column))
+
+    def factors(self, edit: Edit, baseline: Mapping[Doing, float]) -> Floats:
+        """`baseline` takes out the profiler's cost, beneath whatever the edit does."""
+        cut, stretch = np.ones((2, len(self._keys), self._width))
+        for change in edit:
+            row = np.ones(self._width)
+            row[self._computes] = change.compute
+            for op, factor in change.ops.items():
+                if (column := self._columns.get(op)) is not None:
+                    row[column] = factor
+            for doing, factor in change.host.items():
+                row[[doing, len(Doing) + doing]] = factor
+            row[[len(Doing) + doing for doing in DISPATCH]] *= change.optimizer_host
+            steps = [change.steps is None or key in change.steps for key in self._keys]
+            cut[steps] = np.minimum(cut[steps], row)
+            stretch[steps] = np.maximum(stretch[steps], row)
+        table: Floats = cut * stretch
+        for doing, factor in {**baseline, Doing.blocked: 0.0}.items():
+            table[:, [doing, len(Doing) + doing]] *= factor
+        return table
+
+    def same_host(self, table: Floats, other: Floats) -> bool:
+        return np.array_equal(table[:, self._host_columns], other[:, self._host_columns])
+
+    def host_ns(self, table: Floats) -> Floats:
+        """The host's work up to each of the times."""
+        factor = table.ravel()[self._piece_cells]
+        done_ns: Floats = (
+            np.cumsum(self._piece_ns * factor)[self._piece] - self._rest_ns * factor[self._piece]
+        )
+        return done_ns
+
+    def row_factors(self, table: Floats) -> Floats:
+        return table.ravel()[self._row_cells]

@@ -1,0 +1,34 @@
+"""What-ifs: each is a set of changes to durations and dependencies."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mfu_audit.ledger.host import Block, Doing
+from mfu_audit.ledger.selection import StepKey
+from mfu_audit.ledger.work import Op
+
+# The host's cost per operator, as against one long pause.
+DISPATCH = (Doing.python, Doing.launch, Doing.collective_launch)
+
+
+@dataclass(frozen=True)
+class Change:
+    """Factors on durations. A collective whose factor is 0 is gone, and so is the wait for its peers."""
+
+    ops: Mapping[Op, float] = field(default_factory=dict)
+    compute: float = 1.0
+    host: Mapping[Doing, float] = field(default_factory=dict)
+    # The host's time between the optimizer's launches.
+    optimizer_host: float = 1.0
+    unblocked: tuple[Block, ...] = ()
+    # None stands for all of them.
+    ranks: frozenset[int] | None = None
+    steps: frozenset[StepKey] | None = None
+
+
+# Where two changes shorten the same thing, the greater cut holds; their gains never count twice.
+Edit = tuple[Change, ...]
+
+
+def for_rank(edit: Edit, rank: int) -> Edit:
+    return tuple(change for change in edit if change.ranks is None or rank in change.ranks)

@@ -1,0 +1,166 @@
+"""One capture's steps as a graph of dependencies: host order, launches, stream order, waits, collectives.
+
+The host is a chain and so is each stream. Between two junctions (a collective, a sync, a wait between
+streams) lies a block of launches onto one stream. A block is a max-plus recurrence, so three numbers
+stand for it: host to host, host to device and device to device.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfu_audit.ledger.activity import ON_HOST
+from mfu_audit.ledger.capture import Capture
+from mfu_audit.ledger.host import Block
+from mfu_audit.ledger.intervals import containing
+from mfu_audit.ledger.job import Plan
+from mfu_audit.ledger.kinds import COMMUNICATION
+from mfu_audit.ledger.legs import UNORDERED
+from mfu_audit.ledger.work import Work
+from mfu_audit.model import Floats, Ints, Mask
+
+# A longer delay is no latency: something that the trace does not show held the work back.
+_MAX_LATENCY_NS = 100_000
+# One wait for a full queue in so many launches holds the host back as well as all of them.
+_QUEUE_WAIT_EVERY = 64
+
+
+@dataclass(frozen=True)
+class Links:
+    """Dependencies on the launch `after`, or on none (-1).
+
+    Work from before the first step `wraps`: its twin at the end of the last step stands in for it.
+    """
+
+    launch: Ints
+    after: Ints
+    wraps: Mask
+    # When the awaited work really ended.
+    ended_ns: Floats
+    latency_ns: Floats
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Launches are the chosen steps' rows of work that run off the host, in order."""
+
+    rows: Ints
+    launch_ns: Ints
+    stream: Ints
+    is_comm: Mask
+    # What a launch takes once all its peers are there.
+    dur_ns: Floats
+    unexplained_ns: Floats
+    launch_latency_ns: Floats
+    # One for each launch: the work before it on its stream.
+    order: Links
+    links: Links
+    # The host's waits: `launch` is the number of launches before each.
+    waits: Links
+    wait_ns: Ints
+    wait_why: Ints
+    # The first launch of each block.
+    blocks: Ints
+
+
+def build_graph(capture: Capture, plan: Plan) -> Graph:
+    work, legs = capture.work, capture.legs
+    is_chosen = (containing(capture.marks.host.take(plan.chosen), work.launch_ns) >= 0) & (
+        work.stream != ON_HOST
+    )
+    rows = np.flatnonzero(is_chosen)
+    start_ns, stream = work.start_ns[rows], work.stream[rows]
+    launch_ns = np.maximum.accumulate(np.minimum(work.launched_ns[rows], start_ns))
+    is_comm = work.where([op.kind == COMMUNICATION for op in work.ops])[rows]
+    dur_ns = work.dur_ns.astype(np.float64)
+    met = plan.split.meeting >= 0
+    dur_ns[legs.row[met]] = plan.split.transfer_ns[met]
+
+    twin, wraps, previous = _twins(work, is_chosen)
+    ended_ns = np.append(work.end_ns.astype(np.float64), -np.inf)
+    free_ns = ended_ns[previous[rows]]
+    linked = is_chosen[capture.stream_waits.row]
+    target, after = twin[capture.stream_waits.row[linked]], capture.stream_waits.after[linked]
+    ready_ns = np.maximum(launch_ns, free_ns)
+    np.maximum.at(ready_ns, target, ended_ns[after])
+    # gloo's threads start when the scheduler lets them, which is a real cost of each operation.
+    most_ns = np.inf if plan.rating.device.kind == "cpu" else _MAX_LATENCY_NS
+    unexplained_ns = (start_ns - ready_ns - most_ns).clip(0)
+    start_ns = start_ns - unexplained_ns
+
+    before = _previous_launches(stream)
+    is_first = before >= np.arange(len(rows))
+    order = Links(np.arange(len(rows)), before, is_first, free_ns, _latency_ns(start_ns, free_ns, ready_ns))
+    latency_ns = _latency_ns(start_ns[target], ended_ns[after], ready_ns[target])
+    links = Links(target, twin[after], wraps[after], ended_ns[after], latency_ns)
+    waits, wait_ns, wait_why = _host_waits(capture, plan, twin, wraps, launch_ns)
+    opens = np.ones(len(rows) + 1, np.bool_)
+    opens[1:-1] = (stream[1:] != stream[:-1]) | is_comm[1:] | is_comm[:-1]
+    for junction in (links.launch, links.after + 1, waits.launch, waits.after + 1):
+        opens[junction] = True
+    return Graph(
+        rows=rows,
+        launch_ns=launch_ns,
+        stream=stream,
+        is_comm=is_comm,
+        dur_ns=dur_ns[rows],
+        unexplained_ns=unexplained_ns,
+        launch_latency_ns=_latency_ns(start_ns, launch_ns, ready_ns),
+        order=order,
+        links=links,
+        waits=waits,
+        wait_ns=wait_ns,
+        wait_why=wait_why,
+        blocks=np.flatnonzero(opens[:-1]),
+    )
+
+
+def _twins(work: Work, is_chosen: Mask) -> tuple[Ints, Mask, Ints]:
+    """For each row of work: the launch that stands for it, whether that wraps, and the row before it."""
+    launch = np.cumsum(is_chosen) - 1
+    twin, previous = np.where(is_chosen, launch, -1), np.full(len(is_chosen), -1)
+    wraps = np.zeros(len(is_chosen), np.bool_)
+    for stream in np.unique(work.stream[work.stream > ON_HOST]).tolist():
+        rows = np.flatnonzero(work.stream == stream)
+        previous[rows[1:]] = rows[:-1]
+        if len(chosen := rows[is_chosen[rows]]):
+            earlier = int(np.searchsorted(rows, chosen[0]))
+            position = np.cumsum(is_chosen[rows]) - 1
+            position[:earlier] = np.arange(-earlier, 0).clip(-len(chosen))
+            twin[rows], wraps[rows[:earlier]] = launch[chosen[position]], True
+    return twin, wraps, previous
+
+
+def _previous_launches(stream: Ints) -> Ints:
+    """The launch before each on its stream; for the first, the stream's last."""
+    before = np.full(len(stream), -1)
+    for number in np.unique(stream[stream != UNORDERED]).tolist():
+        launches = np.flatnonzero(stream == number)
+        before[launches] = np.roll(launches, 1)
+    return before
+
+
+def _latency_ns(start_ns: Floats, since_ns: Floats, ready_ns: Floats) -> Floats:
+    """The recorded delay where this dependency was the last to be met, and a typical one elsewhere."""
+    slack_ns, was_last = start_ns - since_ns, since_ns >= ready_ns
+    typical_ns = float(np.median(slack_ns[was_last])) if was_last.any() else 0.0
+    return np.where(was_last, slack_ns, np.minimum(slack_ns, np.clip(typical_ns, 0, _MAX_LATENCY_NS)))
+
+
+def _host_waits(
+    capture: Capture, plan: Plan, twin: Ints, wraps: Mask, launch_ns: Ints
+) -> tuple[Links, Ints, Ints]:
+    work, waits = capture.work, capture.host.waits
+    keep = containing(capture.marks.host.take(plan.chosen), waits.start_ns) >= 0
+    queued = np.flatnonzero(keep & (waits.why == Block.full_queue))
+    keep[queued[:-1][np.diff(waits.row[queued] // _QUEUE_WAIT_EVERY) == 0]] = False
+    row, until_ns = waits.row[keep], waits.blocked(work).end_ns[keep]
+    # Clocks that disagree must not put a wait before the launch that it waits for.
+    awaited = np.where(wraps[row], -1, twin[row])
+    until_ns = np.maximum(until_ns, np.append(launch_ns, 0)[awaited])
+    order = np.argsort(until_ns, kind="stable")
+    row, awaited, until_ns = row[order], awaited[order], until_ns[order]
+    before = np.maximum.accumulate(np.maximum(np.searchsorted(launch_ns, until_ns), awaited + 1))
+    ended_ns = work.end_ns[row].astype(np.float64)
+    links = Links(before, twin[row], wraps[row], ended_ns, np.minimum(0.0, until_ns - ended_ns))
+    return links, until_ns, waits.why[keep][order]
