@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,16 @@ from mfu_audit.ledger.notes import ledger_notes
 from mfu_audit.ledger.ranks import assign_ranks
 from mfu_audit.ledger.report import build_report
 from mfu_audit.ledger.segments import build_timelines
-from mfu_audit.ledger.selection import select_steps
+from mfu_audit.ledger.selection import StepKey, select_steps
 from mfu_audit.ledger.tally import Tally, tally_capture
 from mfu_audit.ledger.totals import add_up
 from mfu_audit.model import Note, Report, Timeline
 from mfu_audit.options import Options
+from mfu_audit.replay.collapse import Collapsed, WhatIf, collapse
+from mfu_audit.replay.edits import for_rank
+from mfu_audit.replay.replayer import Replayer
+from mfu_audit.rules.facts import Facts
+from mfu_audit.rules.ranking import advise
 from mfu_audit.spill import Spill
 from mfu_audit.trace.discover import find_traces
 from mfu_audit.trace.pieces import DamagedTraceError, NotATraceError
@@ -62,15 +68,23 @@ def audit_traces(path: Path, options: Options, progress: Progress = no_progress)
         selection = select_steps(members, options.step, options.keep_first_step)
         job = plan_job(members, selection, world_size, options.peak_tflops, given)
 
-        def each_capture(name: str, function: Callable[..., Any], *shared: object) -> Iterable[Any]:
-            parts = zip(job.members, job.plans, strict=True)
-            tasks = ((spill[member.source], plan, *shared) for member, plan in parts)
+        def each_capture(name: str, function: Callable[..., Any], more: Iterable[Any]) -> Iterable[Any]:
+            parts = zip(job.members, job.plans, more, strict=False)
+            tasks = ((spill[member.source], plan, *extra) for member, plan, extra in parts)
             return progress(workers.map(function, tasks), name, len(job.members))
 
-        totals = add_up(job, each_capture("Accounting", _tally))
+        def collapse_all(what_ifs: list[WhatIf]) -> Iterable[Collapsed]:
+            own = ([(for_rank(edit, p.rank), baseline) for edit, baseline in what_ifs] for p in job.plans)
+            return each_capture("Replaying", _collapse, zip(job.keys, own, strict=True))
+
+        totals = add_up(job, each_capture("Accounting", _tally, repeat(())))
         report = build_report(job, totals)
-    notes += [*unread, *rank_notes, *selection.notes, *ledger_notes(job, totals, report)]
-    return Result(replace(report, notes=notes), job, spill)
+        advice = advise(Facts(job, totals), report, Replayer(job, collapse_all))
+    notes += [*unread, *rank_notes, *selection.notes, *ledger_notes(job, totals, report), *advice.notes]
+    ranked = replace(
+        report, findings=advice.findings, combined=advice.combined, replay_error=advice.replay_error
+    )
+    return Result(replace(ranked, notes=notes), job, spill)
 
 
 def _reduce(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, bytes] | AuditError:
@@ -84,6 +98,10 @@ def _reduce(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, bytes] 
 
 def _tally(packed: bytes, plan: Plan) -> Tally:
     return tally_capture(pickle.loads(packed), plan)
+
+
+def _collapse(packed: bytes, plan: Plan, keys: list[StepKey], what_ifs: list[WhatIf]) -> Collapsed:
+    return collapse(pickle.loads(packed), plan, keys, what_ifs)
 
 
 def _collect(

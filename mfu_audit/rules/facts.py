@@ -1,0 +1,155 @@
+"""What the rules may know of a job. Times are per rank and step."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from mfu_audit.ledger.host import Block, Doing
+from mfu_audit.ledger.job import Job
+from mfu_audit.ledger.tally import CALLS, CONTENTION_NS, TIME_NS
+from mfu_audit.ledger.totals import Totals, length_ms
+from mfu_audit.ledger.work import Op
+from mfu_audit.model import NS_PER_MS, Cause, Floats, Place
+
+_FRAMEWORKS = {
+    "megatron": "Megatron-LM",
+    "torchtitan": "torchtitan",
+    "lightning": "Lightning",
+    "deepspeed": "DeepSpeed",
+    "transformers": "Hugging Face Transformers",
+    "accelerate": "Accelerate",
+}
+# The allocator needs some room beyond the peak that it reports.
+_USABLE_MEMORY = 0.95
+
+
+def ms(time_ns: float) -> str:
+    time_ms = time_ns / NS_PER_MS
+    return f"{time_ms:.{0 if time_ms >= 99.5 else 1 if time_ms >= 0.995 else 2}f} ms"
+
+
+def size(count: float) -> str:
+    unit, name = next(
+        (u, n) for u, n in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if count >= u or u == 1
+    )
+    return f"{count / unit:.{0 if count >= 9.95 * unit else 1}f} {name}"
+
+
+def times(count: float, noun: str) -> str:
+    number = f"{count:.0f}" if count >= 9.5 or count == round(count) else f"{count:.1f}"
+    return f"{number} {noun}{'s' * (number != '1')}"
+
+
+class Facts:
+    def __init__(self, job: Job, totals: Totals) -> None:
+        self.job, self.totals = job, totals
+        self.step_ns, self.ranks, self.signs = totals.step_ns, job.ranks, job.signs
+        self.rating, self.spec = job.rating, job.rating.spec
+        self.is_gpu = job.rating.device.kind == "gpu"
+        self.side = job.summaries[0].side
+        self.flows = totals.traffic.flows()
+        self.hosts = {member.rank: member.summary.host_name for member in job.members}
+
+    def matters(self, time_ns: float, share: float = 0.01) -> bool:
+        return time_ns >= share * self.step_ns
+
+    def ops(self, wanted: Callable[[Op], object]) -> list[Op]:
+        """Longest first."""
+        return [op for op in self._ops if wanted(op)]
+
+    @cached_property
+    def _ops(self) -> list[Op]:
+        return sorted(self.totals.ops, key=lambda op: -self.totals.ops[op][TIME_NS])
+
+    def op_ns(self, ops: Iterable[Op]) -> float:
+        return self.totals.op_ns(ops)
+
+    def alone_ns(self, op: Op) -> float:
+        """Its time without what concurrent collectives added."""
+        return float(self.totals.ops[op][TIME_NS] - self.totals.ops[op][CONTENTION_NS])
+
+    def calls(self, ops: Iterable[Op]) -> float:
+        return float(sum(self.totals.ops[op][CALLS] for op in ops))
+
+    def flops(self, ops: Iterable[Op]) -> float:
+        return sum((op.executed_flops or 0.0) * self.calls([op]) for op in ops)
+
+    def tflops(self, ops: Sequence[Op]) -> float:
+        return self.flops(ops) / max(1.0, sum(self.alone_ns(op) for op in ops)) / 1000
+
+    def ideal_ns(self, op: Op) -> float:
+        """Its time at the peak of its own dtype, or of the memory if that takes longer."""
+        flops = self.flops([op])
+        computing_ns = self.rating.useful_ns(flops, flops * (op.cost.dtype == "fp8"))
+        moving_ns = (op.cost.bytes or 0) * self.calls([op]) / self.spec.memory_gb_s if self.spec else 0.0
+        return max(computing_ns * self.rating.slowdown(op.cost.dtype), moving_ns)
+
+    def detail_ns(self, cause: Cause, *details: str) -> float:
+        return sum(self.totals.details_ns.get((cause, detail), 0.0) for detail in details)
+
+    def host_ns(self, *doings: Doing) -> Floats:
+        """All of each rank's time in these, whether or not the device waited for it."""
+        by_rank: Floats = self._host_ns[:, list(doings)].sum(axis=1)
+        return by_rank
+
+    @cached_property
+    def _host_ns(self) -> Floats:
+        return np.array([self.totals.ranks[rank].host_ns.mean(axis=0) for rank in self.ranks])
+
+    def ranks_with_most(self, by_rank: Floats) -> tuple[int, ...]:
+        return tuple(
+            rank for rank, value in zip(self.ranks, by_rank, strict=True) if value >= by_rank.max() / 4
+        )
+
+    def longest(self, doing: Doing, ranks: Iterable[int] = ()) -> tuple[int, str]:
+        """The longest single stretch, and the event around it."""
+        return max(self.totals.ranks[rank].longest.get(doing, (0, "")) for rank in ranks or self.ranks)
+
+    def waits(self, why: Block) -> list[tuple[str, float, float]]:
+        """Where the host waited, how often and how long; longest first."""
+        found = [
+            (name, float(row[0]), float(row[1])) for (w, name), row in self.totals.waits.items() if w == why
+        ]
+        return sorted(found, key=lambda site: (-site[2], site[0]))
+
+    def place(self, cause: Cause, *details: str, ranks: Iterable[int] = ()) -> Place | None:
+        """The longest segment of this cause, and of these details if any are given."""
+        places = [
+            place
+            for rank in ranks or self.ranks
+            for (found, detail), place in self.totals.ranks[rank].places.items()
+            if found == cause and (detail in details or not details)
+        ]
+        return max(places, key=length_ms, default=None)
+
+    def place_of(self, ops: Iterable[Op]) -> Place | None:
+        return next((self.totals.op_places[op] for op in ops if op in self.totals.op_places), None)
+
+    def who(self, rank: int) -> str:
+        return f"{rank} ({self.hosts[rank]})" if self.hosts[rank] else str(rank)
+
+    def setting(self, **by_framework: str) -> str:
+        """A sentence that names the setting of the framework that the trace shows, or nothing."""
+        present = self.signs.union(self.side.frameworks or ())
+        name = next((name for name in _FRAMEWORKS if name in present and name in by_framework), None)
+        return f" In {_FRAMEWORKS[name]}: {by_framework[name]}." if name else ""
+
+    @cached_property
+    def memory_bytes(self) -> tuple[float | None, float | None]:
+        """The peak and the room above it on the fullest rank. Without a recorded peak, the room is a bound."""
+        sides = [summary.side for summary in self.job.summaries]
+        peak = max((side.peak_memory_bytes for side in sides if side.peak_memory_bytes), default=None)
+        device = self.job.summaries[0].device
+        total = self.side.total_memory_bytes or (device.total_global_mem if device else None)
+        return peak, _USABLE_MEMORY * total - (peak or 0) if total else None
+
+    def room_for(self, needed_bytes: float) -> tuple[bool, str]:
+        """Whether it may fit, and a clause that says how much is free."""
+        peak, room = self.memory_bytes
+        clause = (
+            f"{size(max(0.0, room))} are free"
+            if peak and room is not None
+            else "the trace does not show what is free"
+        )
+        return room is None or needed_bytes <= room, clause

@@ -1,0 +1,36 @@
+"""What a rule is, and what it proposes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mfu_audit.model import Cause, GainBasis, Note, Place
+from mfu_audit.replay.edits import Edit
+from mfu_audit.rules.facts import Facts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proposal:
+    title: str
+    evidence: str
+    fix: str
+    price: str
+    # The time that the fault takes per rank and step, of which the replay finds the part to gain.
+    lost_ns: float
+    edit: Edit = ()
+    # For a change of structure, which the pipeline simulator judges instead of the replay.
+    simulated_gain_ns: float | None = None
+    # Empty for all ranks.
+    ranks: tuple[int, ...] = ()
+    place: Place | None = None
+    # Rules that would report the same root cause again.
+    covers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`detect` returns a Note for a fix that it withholds."""
+
+    id: str
+    cause: Cause
+    basis: GainBasis
+    detect: Callable[[Facts], Proposal | Note | None]

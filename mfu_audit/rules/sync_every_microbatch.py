@@ -1,0 +1,51 @@
+"""With gradient accumulation, only the last micro-batch needs to reduce the gradients.
+
+Fires when: DDP all-reduces in a backward pass after which another forward runs before the optimizer.
+
+The gain assumes: those all-reduces, their launches and the waits for them are gone.
+"""
+
+from mfu_audit.ledger.host import Doing
+from mfu_audit.ledger.work import REPEATED
+from mfu_audit.model import Cause
+from mfu_audit.replay.edits import Change
+from mfu_audit.rules.facts import Facts, ms, size, times
+from mfu_audit.rules.gradients import exposed_ns, gradient_flows, total_bytes, total_ns
+from mfu_audit.rules.rule import Proposal, Rule
+
+
+def detect(facts: Facts) -> Proposal | None:
+    gradients = gradient_flows(facts)
+    flows = [flow for flow in gradients if flow.op.tag == REPEATED]
+    if not flows:
+        return None
+    calls, needed = (
+        sum(flow.calls for flow in group) for group in (flows, [f for f in gradients if f not in flows])
+    )
+    moved = f" of {size(total_bytes(flows))}" if total_bytes(flows) else ""
+    count = f"{1 + calls / needed:.0f} times a step" if needed else "after every micro-batch"
+    return Proposal(
+        title=f"Gradients are reduced {count}, where once would do",
+        evidence=(
+            f"{times(calls, 'needless all-reduce')}{moved} take "
+            f"{ms(total_ns(flows))}, {ms(exposed_ns(flows))} exposed."
+        ),
+        fix="Run forward and backward of all but the last micro-batch inside `with model.no_sync():`."
+        + facts.setting(
+            lightning="Trainer(accumulate_grad_batches=N)",
+            transformers="gradient_accumulation_steps=N",
+            accelerate="with accelerator.accumulate(model)",
+        ),
+        price="none; the sum is the same up to rounding.",
+        lost_ns=total_ns(flows),
+        edit=(
+            Change(
+                ops={flow.op: 0.0 for flow in flows},
+                host={Doing.collective_launch: 1 - calls / sum(flow.calls for flow in facts.flows)},
+            ),
+        ),
+        place=facts.place_of(flow.op for flow in flows),
+    )
+
+
+RULE = Rule("sync-every-microbatch", Cause.exposed_communication, "measured-cpu", detect)

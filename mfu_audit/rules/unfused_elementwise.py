@@ -1,0 +1,61 @@
+"""Each eager elementwise kernel reads and writes whole tensors; a fused chain does so once.
+
+Fires when: on a GPU, torch's own elementwise and reduction kernels take 5% of the step and outnumber
+the matmuls, convolutions and attention calls.
+
+The gain assumes: fusion removes half of their time.
+"""
+
+import re
+
+from mfu_audit.ledger.work import UNFUSED_ATTENTION
+from mfu_audit.model import Cause
+from mfu_audit.replay.edits import Change
+from mfu_audit.rules.facts import Facts, ms, times
+from mfu_audit.rules.rule import Proposal, Rule
+
+_LEFT = 0.5
+
+
+def detect(facts: Facts) -> Proposal | None:
+    ops = facts.ops(
+        lambda op: (
+            op.kind in ("elementwise", "reduction")
+            and re.search(r"elementwise_kernel|reduce_kernel|CatArray", op.kernel)
+            and op.phase not in ("optimizer", "loader")
+            and op.tag != UNFUSED_ATTENTION
+        )
+    )
+    time_ns, calls = facts.op_ns(ops), facts.calls(ops)
+    if (
+        not facts.is_gpu
+        or not facts.matters(time_ns, 0.05)
+        or calls <= facts.calls(facts.ops(lambda op: op.is_heavy))
+    ):
+        return None
+    by_name = {
+        name: facts.op_ns(op for op in ops if op.name == name)
+        for name in dict.fromkeys(op.name for op in ops)
+    }
+    most = sorted(by_name, key=lambda name: -by_name[name])[:3]
+    if "compiled" in facts.signs:
+        fix = (
+            "These run outside the compiled graphs. Widen torch.compile to "
+            "them; TORCH_LOGS=graph_breaks shows what splits it."
+        )
+    else:
+        fix = "Wrap the model, or each of its blocks, in torch.compile."
+        fix += facts.setting(torchtitan="--compile.enable", transformers="torch_compile=True")
+    return Proposal(
+        title=f"{times(calls, 'unfused elementwise kernel')} take {ms(time_ns)} a step",
+        evidence=f"Most goes to {', '.join(f'{name} ({ms(by_name[name])})' for name in most)}. "
+        "The gain assumes that fusion halves it.",
+        fix=fix,
+        price="compile time, and again for each new shape; rounding differs slightly.",
+        lost_ns=time_ns,
+        edit=(Change(ops=dict.fromkeys(ops, _LEFT)),),
+        place=facts.place_of(ops),
+    )
+
+
+RULE = Rule("unfused-elementwise", Cause.compute_efficiency, "modelled", detect)
