@@ -2,25 +2,33 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import pandas as pd
 
-from mfu_audit.model import CollectiveRow, DetailRow, Finding, Note, OpRow
+from mfu_audit.compare.changes import Change, Comparison, compare_reports
+from mfu_audit.errors import AuditError
+from mfu_audit.hta_bridge import open_in_hta
+from mfu_audit.ledger.selection import dropped_first_step
+from mfu_audit.model import CollectiveRow, DetailRow, Finding, Note, OpRow, Report
 from mfu_audit.options import Options
 from mfu_audit.pipeline import Result, audit_traces
 from mfu_audit.render import tables
-from mfu_audit.render.terminal import note_lines, report_lines
+from mfu_audit.render.figures.named import named_figure
+from mfu_audit.render.page.comparison import comparison_cell
+from mfu_audit.render.page.report import report_cell, report_page
+from mfu_audit.render.terminal import comparison_lines, note_lines, report_lines
 
 
 class Audit:
     """What `analyze` returns. Times are ms per step, ratios run from 0 to 1, and unknown is None."""
 
-    def __init__(self, result: Result) -> None:
-        self._result = result
+    def __init__(self, result: Result, path: Path, options: Options) -> None:
+        self._result, self._path, self._options = result, path.absolute(), options
         self._report = report = result.report
         self.step_ms = report.step_ms
         self.mfu = report.mfu
@@ -71,8 +79,88 @@ class Audit:
         report: dict[str, Any] = msgspec.to_builtins(self._report)
         return report
 
+    def figure(
+        self,
+        name: Literal["waterfall", "timeline", "ranks", "roofline"],
+        *,
+        step: int | None = None,
+        ranks: Sequence[int] | None = None,
+    ) -> Any:
+        """A chart of the report as a plotly figure. `step` and `ranks` choose what the timeline shows."""
+        from plotly.graph_objects import Figure
+
+        return Figure(named_figure(name, self._report, self._result.timelines, step, ranks))
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the page of `mfu-audit report --html`."""
+        target = Path(path).expanduser()
+        if target.resolve() in {file.resolve() for file in self._result.files}:
+            raise AuditError(f"{path}: is an input, and writing would destroy it")
+        page = report_page(self._report, self._result.timelines).encode()
+        try:
+            target.write_bytes(page)
+        except OSError as error:
+            raise AuditError(f"{path}: cannot write: {error.strerror}") from error
+
+    def to_hta(self) -> Any:
+        """The same traces as a `TraceAnalysis` of Holistic Trace Analysis. Needs the extra `hta`."""
+        return open_in_hta(self._result)
+
+    def compare(self, after: "Audit") -> "AuditComparison":
+        """What changed from this audit to another. If either left out a slow first step, both do."""
+        if not isinstance(after, Audit):
+            raise TypeError("compare() takes an Audit: before.compare(mfu_audit.analyze(path))")
+        sides = self, after
+        if any(dropped_first_step(side._report.notes) for side in sides):
+            return AuditComparison(compare_reports(*(side._without_first_step() for side in sides)))
+        return AuditComparison(compare_reports(self._report, after._report))
+
+    def _without_first_step(self) -> Report:
+        if dropped_first_step(self._report.notes):
+            return self._report
+        return audit_traces(self._path, replace(self._options, keep_first_step=False)).report
+
+    def _repr_html_(self) -> str:
+        return report_cell(self._report)
+
     def __repr__(self) -> str:
         lines = [*report_lines(self._report), *note_lines(self._report.notes)]
+        return "\n".join(line.plain.rstrip() for line in lines)
+
+
+class AuditComparison:
+    """What `Audit.compare` returns. Times are ms per step, and a gain is positive."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+        self.verdict = comparison.verdict
+        self.gain_ms = comparison.gain_ms
+        self.predicted_gain_ms = comparison.predicted_gain_ms
+
+    @property
+    def causes(self) -> pd.DataFrame:
+        """Where `known` is false, a side's figure is only a lower bound."""
+        comparison = self._comparison
+        table = tables.frame(comparison.causes, Change).rename(columns={"name": "cause"})
+        table["known"] = ~table["cause"].isin(
+            comparison.before.unknown_causes + comparison.after.unknown_causes
+        )
+        return table.set_index("cause")
+
+    @property
+    def ops(self) -> pd.DataFrame:
+        return tables.frame(self._comparison.ops, Change)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON of `mfu-audit compare`."""
+        comparison: dict[str, Any] = msgspec.to_builtins(self._comparison)
+        return comparison
+
+    def _repr_html_(self) -> str:
+        return comparison_cell(self._comparison)
+
+    def __repr__(self) -> str:
+        lines = [*comparison_lines(self._comparison), *note_lines(self._comparison.notes)]
         return "\n".join(line.plain.rstrip() for line in lines)
 
 
@@ -104,4 +192,5 @@ def analyze(
         jobs=jobs,
         scheduler=scheduler,
     )
-    return Audit(audit_traces(Path(path).expanduser(), options))
+    source = Path(path).expanduser()
+    return Audit(audit_traces(source, options), source, options)

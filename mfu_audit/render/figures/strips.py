@@ -1,0 +1,54 @@
+"""Timelines cut down to a size that can be drawn, with each cause's time kept exactly."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfu_audit.model import CAUSES, Ints, Mask, Timeline
+from mfu_audit.render.figures.style import plot_text
+from mfu_audit.render.palette import TITLES
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Segments laid end to end. Each is `row` of the timeline, or is `merged` from several like it."""
+
+    timeline: Timeline
+    dur_ns: Ints
+    row: Ints
+    merged: Mask
+
+    def labels(self) -> list[tuple[int, str, str, bool]]:
+        """The cause, detail and source of each segment, and whether it is merged."""
+        line = self.timeline
+        parts = zip(line.cause[self.row].tolist(), self.row.tolist(), self.merged.tolist(), strict=True)
+        return [(cause, line.detail[row], line.source[row], merged) for cause, row, merged in parts]
+
+
+def make_strip(timeline: Timeline, most: int) -> Strip:
+    """At most `most` segments. Short neighbours are pooled by cause, and named after the longest."""
+    dur_ns = timeline.end_ns - timeline.start_ns
+    strip = Strip(timeline, dur_ns, np.arange(len(dur_ns)), np.zeros(len(dur_ns), bool))
+    width_ns = max(1, int(dur_ns.sum()) // most)
+    while len(strip.row) > max(most, len(CAUSES)):
+        strip = _pool(timeline, dur_ns, width_ns)
+        width_ns += width_ns // 2 + 1
+    return strip
+
+
+def _pool(timeline: Timeline, dur_ns: Ints, width_ns: int) -> Strip:
+    # A segment as long as the width stays as it is, and where it is.
+    opens = (np.diff(timeline.start_ns // width_ns, prepend=-1) > 0) | (dur_ns >= width_ns)
+    group = np.cumsum(opens) * len(CAUSES) + timeline.cause
+    order = np.lexsort((-dur_ns, group))
+    firsts = np.flatnonzero(np.diff(group[order], prepend=-1))
+    merged = np.diff(firsts, append=len(order)) > 1
+    rows, sums_ns = order[firsts], np.add.reduceat(dur_ns[order], firsts)
+    in_time = np.argsort(rows)
+    return Strip(timeline, sums_ns[in_time], rows[in_time], merged[in_time])
+
+
+def hover_text(cause: int, detail: str, source: str, merged: bool) -> str:
+    heading = f"<b>{TITLES[CAUSES[cause]]}</b>" + (f": {plot_text(detail)}" if detail else "")
+    source = plot_text(source) + " and other short segments" * merged
+    return f"{heading}<br>{source.strip()}" if source else heading

@@ -1,0 +1,100 @@
+"""From the whole step down to the MFU, one loss at a time."""
+
+from mfu_audit.model import Report
+from mfu_audit.render import phrases, wording
+from mfu_audit.render.figures.style import (
+    INK,
+    MUTED,
+    PALE,
+    Spec,
+    axis,
+    chart,
+    label,
+    plot_text,
+    row_axis,
+    small,
+)
+from mfu_audit.render.palette import COLOURS, TITLES
+
+# How many characters of detail fit beside a bar for each percent of room, on a printed page.
+_CHARACTERS_A_PERCENT = 0.66
+
+
+def waterfall_causes(report: Report) -> list[str]:
+    """Losses by size, then what may be useful, then what is."""
+    causes = phrases.ordered_causes(report)
+    return sorted(causes, key=lambda cause: {"unrated_compute": 1, "useful": 2}.get(cause, 0))
+
+
+def waterfall_figure(report: Report) -> Spec:
+    causes = waterfall_causes(report)
+    shares = [100 * report.ledger_ms[cause] / report.step_ms for cause in causes]
+    lefts = [sum(shares[index + 1 :]) for index in range(len(causes))]
+    rows = list(range(1, len(causes) + 1))
+    bar = {"type": "bar", "orientation": "h", "width": 0.62}
+    data = [
+        {**bar, "name": "whole step", "x": [100], "y": [0], "marker": {"color": INK}, "hoverinfo": "skip"},
+        {**bar, "name": "left", "x": lefts, "y": rows, "marker": {"color": PALE}, "hoverinfo": "skip"},
+        {
+            **bar,
+            "name": "causes",
+            "x": shares,
+            "base": lefts,
+            "y": rows,
+            "customdata": causes,
+            "marker": {"color": [COLOURS[cause] for cause in causes]},
+            "hovertext": [_hover(report, cause) for cause in causes],
+            "hoverinfo": "text",
+        },
+    ]
+    annotations = _figures(0, f"{phrases.ms(report.step_ms)} ms", "100%")
+    for row, cause, left, share in zip(rows, causes, lefts, shares, strict=True):
+        time = wording.cause_ms(report, cause, report.ledger_ms[cause])
+        if phrases.is_unknown(report, cause):
+            annotations += _figures(row, f"<i>{time}</i>", "")
+        else:
+            annotations += _figures(row, f"{time} ms", f"{share:.1f}%")
+            annotations += _details(report, cause, row, left, share)
+    names = [f"<b>{TITLES[cause]}</b><br>{small(wording.MEANINGS[cause])}" for cause in causes]
+    if report.mfu is not None:
+        names[-1] = names[-1].replace("</b>", ": the MFU</b>")
+    return chart(
+        data,
+        30 + 39 * (len(causes) + 1),
+        (2, 140, 28, 204),
+        barmode="overlay",
+        xaxis=axis(range=[0, 100], ticksuffix="%", dtick=25, showgrid=False),
+        yaxis=row_axis(["<b>whole step</b>", *names]),
+        annotations=annotations,
+    )
+
+
+def _figures(row: int, time: str, share: str) -> list[Spec]:
+    columns = ((time, 84), (f"<b>{share}</b>", 138))
+    return [label(text, 1, row, xref="paper", xanchor="right", xshift=shift) for text, shift in columns]
+
+
+def _details(report: Report, cause: str, row: int, left: float, share: float) -> list[Spec]:
+    """The cause's largest parts, wherever the row has most room."""
+    on_dark = cause in ("recomputation", "straggler_wait", "useful")
+    room, x, anchor, colour = max(
+        (left, left, "right", MUTED),
+        (100 - left - share, left + share, "left", MUTED),
+        (share - 10, left + share, "right", "white" if on_dark else INK),
+    )
+    details, most = wording.details(report, cause), int(room * _CHARACTERS_A_PERCENT)
+    while len(details) > 1 and len(", ".join(details)) > most:
+        details.pop()
+    look = {
+        "xanchor": anchor,
+        "xshift": 5 if anchor == "left" else -5,
+        "font": {"size": 11.5, "color": colour},
+    }
+    return [label(plot_text(", ".join(details), most + 8), x, row, **look)] if details else []
+
+
+def _hover(report: Report, cause: str) -> str:
+    heading = f"<b>{TITLES[cause]}</b> {wording.cause_ms(report, cause, report.ledger_ms[cause])}"
+    if phrases.is_unknown(report, cause):
+        return heading
+    return "<br>".join([f"{heading} ms", *map(plot_text, wording.details(report, cause, 10))])

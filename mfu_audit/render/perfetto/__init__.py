@@ -1,0 +1,1 @@
+"""The traces again, with tracks of causes, in the JSON format that Perfetto opens."""
