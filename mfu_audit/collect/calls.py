@@ -3,7 +3,7 @@
 They nest (a framework's save calls torch.save) and may run on any thread.
 """
 
-from mfu_audit.collect.patching import Observer, observe
+from mfu_audit.collect.patching import ALWAYS, Observer, Switch, observe
 
 CHECKPOINT_SAVES = (
     "torch.serialization:save",
@@ -23,11 +23,11 @@ CHECKPOINT_SAVES = (
 COLLECTIVE_WAITS = ("torch.distributed:Work.wait",)
 
 
-def observe_checkpoint_saves(observer: Observer) -> None:
+def observe_checkpoint_saves(observer: Observer, when: Switch = ALWAYS) -> None:
     for target in CHECKPOINT_SAVES:
-        observe(target, observer)
+        observe(target, observer, when)
 
 
-def observe_collective_waits(observer: Observer) -> None:
+def observe_collective_waits(observer: Observer, when: Switch = ALWAYS) -> None:
     for target in COLLECTIVE_WAITS:
-        observe(target, observer)
+        observe(target, observer, when)

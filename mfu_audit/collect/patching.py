@@ -9,6 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -22,13 +23,24 @@ Observer = Callable[..., AbstractContextManager[object] | None]
 _set_compile_callback = torch._C._dynamo.eval_frame.set_eval_frame
 
 
-def observed(function: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+@dataclass
+class Switch:
+    """While it is off, its observers are not called, and cost next to nothing."""
+
+    is_on: bool
+
+
+ALWAYS = Switch(is_on=True)
+
+
+def observed(function: Callable[..., Any], observer: Observer, when: Switch = ALWAYS) -> Callable[..., Any]:
     """`function` with `observer` around each call, except those that torch.compile puts in a graph."""
     doing = f"observe {getattr(function, '__qualname__', 'a call')}"
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        # In this order, or torch.compile would guard on the switch and recompile when it flips.
+        if torch.compiler.is_compiling() or not when.is_on:
             return function(*args, **kwargs)
         # Between two compiled graphs, torch.compile would try to compile the observer too.
         callback = _set_compile_callback(None)
@@ -78,22 +90,22 @@ def _leave(doing: str, context: AbstractContextManager[object], error: BaseExcep
         report_failure(doing, ours)
 
 
-def observe(target: str, observer: Observer) -> None:
+def observe(target: str, observer: Observer, when: Switch = ALWAYS) -> None:
     """Observe "module:function" or "module:Class.method" from when the job imports that module.
 
     A target that this version of the library lacks is passed over.
     """
     module_name, _, path = target.partition(":")
-    after_import(module_name, lambda module: _patch(module, path, observer))
+    after_import(module_name, lambda module: _patch(module, path, observer, when))
 
 
-def _patch(module: ModuleType, path: str, observer: Observer) -> None:
+def _patch(module: ModuleType, path: str, observer: Observer, when: Switch) -> None:
     class_name, _, name = path.rpartition(".")
     owner = getattr(module, class_name, None) if class_name else module
     if owner is None or not hasattr(owner, name):
         return
     original = getattr(owner, name)
-    replacement = observed(original, observer)
+    replacement = observed(original, observer, when)
     if class_name:
         is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
         setattr(owner, name, staticmethod(replacement) if is_static else replacement)

@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from mfu_audit.collect.identity import is_distributed
 from mfu_audit.collect.patching import observe
-from mfu_audit.collect.recording import labels
 from mfu_audit.collect.recording.facts import DTYPE_NAMES
+from mfu_audit.collect.recording.labels import CAPTURING
 
 SEND_OPS = ("c10d::send", "c10d::recv_")
 MATMUL_OPS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_convolution")
@@ -44,11 +44,11 @@ def note_sends() -> None:
 @functools.cache
 def _observe_sends() -> None:
     def note(group: Any, *_: Any, **__: Any) -> None:
-        if labels.is_on() and torch._C._autograd._profiler_enabled():
+        if torch._C._autograd._profiler_enabled():
             _send_groups.append(group.group_name)
 
-    observe("torch.distributed:ProcessGroup.send", note)
-    observe("torch.distributed:ProcessGroup.recv", note)
+    observe("torch.distributed:ProcessGroup.send", note, CAPTURING)
+    observe("torch.distributed:ProcessGroup.recv", note, CAPTURING)
 
 
 def gloo_collectives(since_ns: int, events: Sequence[Any]) -> list[dict[str, Any]] | None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mfu_audit.collect.identity import is_distributed
 from mfu_audit.collect.patching import observe
-from mfu_audit.collect.recording import labels
+from mfu_audit.collect.recording.labels import CAPTURING
 from mfu_audit.collect.safety import harmless
 
 DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -30,10 +30,10 @@ _seen: dict[str, Any] = {}
 
 
 def install() -> None:
-    observe("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", _see_loader)
-    observe("torch.nn.parallel.distributed:DistributedDataParallel._pre_forward", _see_ddp)
-    observe(f"{SCHEDULES}:PipelineScheduleSingle.step", _see_pipeline)
-    observe(f"{SCHEDULES}:PipelineScheduleMulti.step", _see_pipeline)
+    observe("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", _see_loader, CAPTURING)
+    observe("torch.nn.parallel.distributed:DistributedDataParallel._pre_forward", _see_ddp, CAPTURING)
+    observe(f"{SCHEDULES}:PipelineScheduleSingle.step", _see_pipeline, CAPTURING)
+    observe(f"{SCHEDULES}:PipelineScheduleMulti.step", _see_pipeline, CAPTURING)
 
 
 def at_start(cuda_device: int | None) -> dict[str, Any]:
@@ -76,29 +76,26 @@ def _memory_bytes(cuda_device: int | None) -> tuple[int, int]:
 
 
 def _see_loader(iterator: Any) -> None:
-    if labels.is_on():
-        loader = {
-            "num_workers": iterator._num_workers,
-            "pin_memory": bool(iterator._pin_memory),
-            "prefetch_factor": getattr(iterator, "_prefetch_factor", None),
-            "persistent_workers": bool(iterator._persistent_workers),
-            "batch_size": getattr(iterator._index_sampler, "batch_size", None),
-        }
-        if loader not in _seen.setdefault("loaders", []):
-            _seen["loaders"].append(loader)
+    loader = {
+        "num_workers": iterator._num_workers,
+        "pin_memory": bool(iterator._pin_memory),
+        "prefetch_factor": getattr(iterator, "_prefetch_factor", None),
+        "persistent_workers": bool(iterator._persistent_workers),
+        "batch_size": getattr(iterator._index_sampler, "batch_size", None),
+    }
+    if loader not in _seen.setdefault("loaders", []):
+        _seen["loaders"].append(loader)
 
 
 def _see_ddp(ddp: Any, *_: Any, **__: Any) -> None:
-    if labels.is_on():
-        _seen["ddp_bucket_mb"] = ddp.bucket_bytes_cap / 2**20
+    _seen["ddp_bucket_mb"] = ddp.bucket_bytes_cap / 2**20
 
 
 def _see_pipeline(schedule: Any, *_: Any, **__: Any) -> None:
-    if labels.is_on():
-        stages = getattr(schedule, "_stages", None) or [schedule._stage]
-        _seen["pipeline"] = {
-            "schedule": type(schedule).__name__.removeprefix("Schedule"),
-            "stages": stages[0].num_stages,
-            "microbatches": schedule._n_microbatches,
-            "local_stages": [stage.stage_index for stage in stages],
-        }
+    stages = getattr(schedule, "_stages", None) or [schedule._stage]
+    _seen["pipeline"] = {
+        "schedule": type(schedule).__name__.removeprefix("Schedule"),
+        "stages": stages[0].num_stages,
+        "microbatches": schedule._n_microbatches,
+        "local_stages": [stage.stage_index for stage in stages],
+    }

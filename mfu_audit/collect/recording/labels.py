@@ -1,4 +1,4 @@
-"""Names in the trace for what torch leaves blank. Outside a capture, each observer returns at once."""
+"""Names in the trace for what torch leaves blank."""
 
 import contextlib
 import gc
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mfu_audit.collect.calls import observe_checkpoint_saves, observe_collective_waits
-from mfu_audit.collect.patching import Observer, observe, observed
+from mfu_audit.collect.patching import Observer, Switch, observe, observed
 
 CLIPPERS = (
     "torch.nn.utils.clip_grad:clip_grad_norm_",
@@ -28,7 +28,8 @@ REENTRANT_CHECKPOINTS = (
 )
 STAGE = "torch.distributed.pipelining.stage:_PipelineStageBase"
 
-_is_on = False
+CAPTURING = Switch(is_on=False)
+
 _open: list["_Label"] = []
 _collecting: list["_Label"] = []
 
@@ -48,24 +49,18 @@ class _Label:
             self._record.__exit__(None, None, None)
 
 
-def is_on() -> bool:
-    return _is_on
-
-
 def label(name: str) -> _Label | None:
     """A context that shows as `mfu_audit::name`, on threads that are being recorded."""
-    return _Label(name) if _is_on and torch._C._autograd._profiler_enabled() else None
+    return _Label(name) if CAPTURING.is_on and torch._C._autograd._profiler_enabled() else None
 
 
 def switch_on() -> None:
-    global _is_on
-    _is_on = True
+    CAPTURING.is_on = True
     gc.callbacks.append(_label_collection)
 
 
 def switch_off() -> None:
-    global _is_on
-    _is_on = False
+    CAPTURING.is_on = False
     with contextlib.suppress(ValueError):
         gc.callbacks.remove(_label_collection)
     for still_open in reversed(_open.copy()):
@@ -73,17 +68,19 @@ def switch_off() -> None:
 
 
 def install() -> None:
-    observe_checkpoint_saves(_named("checkpoint"))
-    observe_collective_waits(_named("wait"))
-    for target in CLIPPERS:
-        observe(target, _named("clip_grad"))
-    observe("torch.utils.data.dataloader:DataLoader.__iter__", _named("dataloader"))  # starts the workers
-    for target in REENTRANT_CHECKPOINTS:
-        observe(target, _label_reentrant)
-    observe("torch.utils.checkpoint:_CheckpointFrame.__init__", _label_non_reentrant)
-    observe(f"{STAGE}.forward_one_chunk", _label_forward)
-    observe(f"{STAGE}.backward_one_chunk", _label_backward)
-    observe(f"{STAGE}.backward_weight_one_chunk", _label_weights)
+    observe_checkpoint_saves(_named("checkpoint"), CAPTURING)
+    observe_collective_waits(_named("wait"), CAPTURING)
+    observers: dict[str, Observer] = {
+        **dict.fromkeys(CLIPPERS, _named("clip_grad")),
+        **dict.fromkeys(REENTRANT_CHECKPOINTS, _label_reentrant),
+        "torch.utils.checkpoint:_CheckpointFrame.__init__": _label_non_reentrant,
+        "torch.utils.data.dataloader:DataLoader.__iter__": _named("dataloader"),  # starts the workers
+        f"{STAGE}.forward_one_chunk": _label_forward,
+        f"{STAGE}.backward_one_chunk": _label_backward,
+        f"{STAGE}.backward_weight_one_chunk": _label_weights,
+    }
+    for target, observer in observers.items():
+        observe(target, observer, CAPTURING)
 
 
 def _named(name: str) -> Observer:
@@ -105,17 +102,13 @@ def _as_recomputation(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _label_reentrant(ctx: Any, *_: Any) -> None:
-    if _is_on:
-        ctx.run_function = _as_recomputation(ctx.run_function)
+    ctx.run_function = _as_recomputation(ctx.run_function)
 
 
-def _label_non_reentrant(frame: Any, *_: Any, **__: Any) -> contextlib.AbstractContextManager[None] | None:
-    @contextlib.contextmanager
-    def once_built() -> Iterator[None]:
-        yield
-        frame.recompute_fn = _as_recomputation(frame.recompute_fn)
-
-    return once_built() if _is_on else None
+@contextlib.contextmanager
+def _label_non_reentrant(frame: Any, *_: Any, **__: Any) -> Iterator[None]:
+    yield
+    frame.recompute_fn = _as_recomputation(frame.recompute_fn)
 
 
 def _label_forward(stage: Any, fwd_chunk_id: int, *_: Any, **__: Any) -> _Label | None:

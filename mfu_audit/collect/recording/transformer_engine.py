@@ -13,14 +13,16 @@ MODULE = "transformer_engine.pytorch.cpp_extensions.gemm"
 
 
 def install() -> None:
-    observe(f"{MODULE}:general_gemm", lambda A, B, *_, **options: _label([A], [B], options))
-    observe(f"{MODULE}:general_grouped_gemm", lambda A, B, *_, **options: _label(A, B, options))
+    observe(f"{MODULE}:general_gemm", lambda A, B, *_, **options: _label([A], [B], options), labels.CAPTURING)
+    observe(
+        f"{MODULE}:general_grouped_gemm", lambda A, B, *_, **options: _label(A, B, options), labels.CAPTURING
+    )
 
 
 def _label(
     a: Sequence[Any], b: Sequence[Any], options: dict[str, Any]
 ) -> AbstractContextManager[None] | None:
-    if not labels.is_on() or not a:
+    if not a:
         return None
     layout = options.get("layout", "TN")
     shapes = [_shape(one_a, one_b, layout) for one_a, one_b in zip(a, b, strict=True)]

@@ -4,7 +4,9 @@ import math
 import time
 from pathlib import Path
 
-from mfu_audit.collect.identity import identify, is_distributed
+import torch.distributed as dist
+
+from mfu_audit.collect.identity import is_distributed
 from mfu_audit.collect.recording.board import Board
 
 POLL_S = 0.1  # a shared file system or a busy store must not be asked at every quick step
@@ -32,7 +34,7 @@ class Trigger:
         self._polled = now_s, step
         self._step_s = min(self._step_s, elapsed_s / steps)
 
-        is_leader = not is_distributed() or identify().rank == 0
+        is_leader = not is_distributed() or dist.get_rank() == 0
         if is_leader and step >= self._skip - NOTICE_STEPS and self._was_touched():
             self._board.write("trigger", step + max(NOTICE_STEPS, 1 + math.ceil(NOTICE_S / self._step_s)))
         first = self._board.read("trigger")

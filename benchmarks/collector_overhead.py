@@ -1,0 +1,105 @@
+"""What `mfu-audit profile` adds to a step outside the capture, as a share of 100 ms. It needs torch.
+
+    python benchmarks/collector_overhead.py
+
+Half a millisecond is lost in the noise of a 100 ms step. So the job is a tiny one that makes the calls
+which the collector observes: a loader, DDP, 32 checkpointed blocks, 32 collective waits, clipping and an
+optimizer. The variants take turns, one step each every 100 ms or so, so that the trigger is polled at
+every step. The figure is the median difference in wall time from the plain job's step in the same turn.
+"""
+
+import argparse
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+BLOCKS = 32
+WARMUP_TURNS = 15  # past the capture of the variant that has one
+TARGET = 0.005
+VARIANTS = {
+    "plain": None,
+    "plain again (the noise)": None,
+    "before the capture": ["--skip=1000000"],
+    "waiting for a trigger": ["--trigger=never"],
+    "after the capture": ["--skip=2"],
+}
+
+
+def serve() -> None:
+    """Takes a step for each line of standard input, and answers with its milliseconds."""
+    import torch
+    import torch.distributed as dist
+    from torch.utils.checkpoint import checkpoint
+
+    class Model(torch.nn.Linear):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            x = super().forward(x)
+            for _ in range(BLOCKS):
+                x = checkpoint(torch.sin, x, use_reentrant=False, preserve_rng_state=False)
+            return x
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=0, world_size=1)
+    model = torch.nn.parallel.DistributedDataParallel(Model(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    batches = iter(torch.utils.data.DataLoader(torch.ones(100_000, 4)))
+    finished = dist.all_reduce(torch.ones(1), async_op=True)
+    for _ in sys.stdin:
+        start_s = time.perf_counter()
+        model(next(batches)).sum().backward()
+        for _ in range(BLOCKS):
+            finished.wait()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        print((time.perf_counter() - start_s) * 1000, flush=True)
+
+
+def start(flags: list[str] | None, folder: str) -> subprocess.Popen:
+    wrapper = [] if flags is None else [sys.executable, "-m", "mfu_audit", "profile", *flags, "--"]
+    return subprocess.Popen(
+        [*wrapper, sys.executable, os.path.realpath(__file__), "--serve"],
+        cwd=folder,
+        env={**os.environ, "OMP_NUM_THREADS": "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+    )
+
+
+def step_ms(job: subprocess.Popen) -> float:
+    time.sleep(0.1 / len(VARIANTS))
+    print(file=job.stdin, flush=True)
+    return float(job.stdout.readline())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--turns", type=int, default=300)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        serve()
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [start(flags, folder) for flags in VARIANTS.values()]
+        turns = [[step_ms(job) for job in jobs] for _ in range(WARMUP_TURNS + args.turns)][WARMUP_TURNS:]
+        for job in jobs:
+            job.communicate()
+    print(f"plain step: {statistics.median(turn[0] for turn in turns):.2f} ms")
+    shares = []
+    for index, name in list(enumerate(VARIANTS))[1:]:
+        added_ms = statistics.median(turn[index] - turn[0] for turn in turns)
+        shares.append(added_ms / 100)
+        print(f"{name:25} {added_ms:+.3f} ms  {added_ms / 100:+.2%} of a 100 ms step")
+    sys.exit(0 if max(shares) < TARGET else f"over the target of {TARGET:.1%}")
+
+
+if __name__ == "__main__":
+    main()
