@@ -19,7 +19,7 @@ from mfu_audit.trace.repair import repair_header
 from mfu_audit.trace.schema import Event, Header
 
 # Small enough that a piece and its events stay in the processor's cache.
-PIECE_BYTES = 512 << 10
+PIECE_BYTES = 256 << 10
 FIRST_BYTES = 64 << 10
 
 MAX_UNPACKED_BYTES = 64 << 30

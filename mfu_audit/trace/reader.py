@@ -1,12 +1,11 @@
 """Reads one trace file into columns. No Python object per event outlives its piece."""
 
-from collections import Counter, defaultdict
+from array import array
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mfu_audit.model import Floats, Ints, Mask
 from mfu_audit.trace import arguments
@@ -102,7 +101,9 @@ class _Builder:
     def __init__(self, wants_inputs: Callable[[str], bool]) -> None:
         self.count = 0
         self.sites = _Sites(wants_inputs)
-        self.columns: dict[str, list[NDArray[Any]]] = defaultdict(list)
+        self.site, self.inputs, self.ids = array("i"), array("i"), array("q")
+        self.start_us, self.dur_us = array("d"), array("d")
+        self.autograd = bytearray()
         self.raw_inputs: dict[tuple[bytes, bytes, bytes], int] = {}
         self.comm_args: dict[int, CommArgs] = {}
         self.groups: dict[str, Group] = {}
@@ -111,37 +112,29 @@ class _Builder:
         self.flow_ends: dict[object, float] = {}
 
     def add(self, events: list[Event]) -> None:
-        self._add_links([e for e in events if e.cat == "fwdbwd" or e.cat == "cuda_sync"])
+        """This is the hot path: each comprehension is a pass over every event of the file."""
         sites = self.sites
+        self._add_links([e for e in events if e.cat == "fwdbwd" or e.cat == "cuda_sync"])
         spans = [e for e in events if e.ph == "X"]
         numbers = [sites[e.cat, e.name, e.pid, e.tid] for e in spans]
-        spans = [e for e, number in zip(spans, numbers, strict=True) if number >= 0]
-        if not spans:
-            return
-        site = np.array(numbers, np.int32)
-        site = site[site >= 0]
+        if -1 in numbers:
+            spans = [e for e, number in zip(spans, numbers, strict=True) if number >= 0]
+            numbers = [number for number in numbers if number >= 0]
         args = [e.args or NO_ARGS for e in spans]
-        inputs = np.zeros(len(spans), np.int32)
-        for row in np.flatnonzero(np.array(sites.has_inputs)[site]).tolist():
+        inputs, has_inputs = [0] * len(spans), sites.has_inputs
+        for row in [row for row, number in enumerate(numbers) if has_inputs[number]]:
             a = args[row]
             key = bytes(a.dims_2020 if a.dims is NO_VALUE else a.dims), bytes(a.types), bytes(a.values)
             inputs[row] = self.raw_inputs.setdefault(key, len(self.raw_inputs) + 1)
         for row in [row for row, a in enumerate(args) if a.collective is not None]:
             self.comm_args[self.count + row] = arguments.parse_comm(args[row], self.groups)
-        start_ns = _to_ns(np.array([e.ts for e in spans], np.float64))
-        piece = {
-            "site": site,
-            "inputs": inputs,
-            "start_ns": start_ns,
-            "end_ns": start_ns + _to_ns(np.array([e.dur for e in spans], np.float64).clip(0)),
-            # One of the two is set: the id that joins launch and kernel, or the operator's number.
-            "id": np.array([a.external_id if a.correlation < 0 else a.correlation for a in args], np.int64),
-            "autograd": np.array(
-                [0 if a.sequence_number < 0 else 2 if a.forward_thread > 0 else 1 for a in args], np.int8
-            ),
-        }
-        for name, column in piece.items():
-            self.columns[name].append(column)
+        self.site.fromlist(numbers)
+        self.inputs.fromlist(inputs)
+        self.start_us.fromlist([e.ts for e in spans])
+        self.dur_us.fromlist([e.dur for e in spans])
+        # One of the two is set: the id that joins launch and kernel, or the operator's number.
+        self.ids.fromlist([a.external_id if a.correlation < 0 else a.correlation for a in args])
+        self.autograd.extend([0 if a.sequence_number < 0 else 2 if a.forward_thread > 0 else 1 for a in args])
         self.count += len(spans)
 
     def _add_links(self, events: list[Event]) -> None:
@@ -154,7 +147,10 @@ class _Builder:
                 self.stream_waits.append(arguments.parse_stream_wait(event.args))
 
     def finish(self, path: Path, header: Header, repairs: Counter[str]) -> Trace:
-        site, start_ns, end_ns, ids = (self._take(name) for name in ("site", "start_ns", "end_ns", "id"))
+        site, ids = np.asarray(self.site), np.frombuffer(self.ids, np.int64)
+        start_ns = _to_ns(np.asarray(self.start_us))
+        end_ns = start_ns + _to_ns(np.asarray(self.dur_us).clip(0))
+        del self.start_us, self.dur_us
         kept = self.sites.kept
         names = sorted({name for _, name, _ in kept})
         threads = sorted({thread for _, _, thread in kept})
@@ -178,7 +174,7 @@ class _Builder:
         origin_ns = int(start_ns[order].min())
         position = np.full(self.count, -1, np.int32)
         position[order] = np.arange(len(order), dtype=np.int32)
-        autograd = self._take("autograd")[order]
+        autograd = np.asarray(self.autograd)[order]
         distributed = header.distributed or DistributedInfo()
         return Trace(
             start_ns=start_ns[order] - origin_ns,
@@ -189,7 +185,7 @@ class _Builder:
             correlation=ids[order],
             is_numbered_forward=autograd == 1,
             is_backward_node=autograd == 2,
-            inputs=self._take("inputs")[order],
+            inputs=np.asarray(self.inputs)[order],
             names=names,
             threads=threads,
             input_table=[Inputs(), *(arguments.parse_inputs(*raw) for raw in self.raw_inputs)],
@@ -208,9 +204,6 @@ class _Builder:
             untimed_events=int(untimed.sum()),
             repairs=dict(repairs),
         )
-
-    def _take(self, name: str) -> NDArray[Any]:
-        return np.concatenate(self.columns.pop(name))
 
     def _flows(self, thread_ids: dict[tuple[str, str], int], origin_ns: int) -> Flow:
         whole = [
