@@ -56,18 +56,19 @@ def test_an_exception_keeps_the_finished_steps(tmp_path, how):
     assert done.stderr.endswith(f"mfu-audit report {tmp_path / one.side['launch']}\n")
 
 
-def test_an_unwritable_folder(tmp_path, weights):
+def test_an_unwritable_folder_and_the_larger_device_buffer(tmp_path, weights):
     (tmp_path / "file").touch()  # no folder can be made under a file, even by root
-    done = run(*PROFILE, "--out", tmp_path / "file" / "out", "--", *LOOP)
-    assert (done.returncode, done.stdout) == (0, weights)
+    done = run(*PROFILE, "--out", tmp_path / "file" / "out", "--", *LOOP, "kineto-config")
+    assert (done.returncode, done.stdout.endswith(weights)) == (0, True)
+    assert 128 < int(re.search(r"^ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB=(\d+)", done.stdout, re.M)[1]) < 2048
     assert re.search(r"nothing was recorded: .*out: cannot write.*--out", done.stderr)
 
 
-def test_a_short_job_is_told_which_flag_to_change_and_the_device_buffer_is_raised(tmp_path):
-    done = run(*PROFILE, "--out", tmp_path, "--skip", 100, "--", *LOOP, "kineto-config")
+@pytest.mark.slow
+def test_a_short_job_is_told_which_flag_to_change(tmp_path):
+    done = run(*PROFILE, "--out", tmp_path, "--skip", 100, "--", *LOOP)
     assert done.returncode == 0
     assert "ended after 24 steps, before the capture. Use --skip 23 or lower" in done.stderr
-    assert 128 < int(re.search(r"^ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB=(\d+)", done.stdout, re.M)[1]) < 2048
     assert list(tmp_path.iterdir()) == []
 
 
