@@ -58,6 +58,14 @@ def test_where_a_restart_resumed(tmp_path, resumed, load, lost, basis):
     assert ("assumed-resume" in codes(history)) == (basis == "assumed")
 
 
+def test_steps_that_a_loss_scaler_skipped_are_not_taken_for_lost(tmp_path):
+    first = Job(tmp_path).steps(20, norms=[1, 2])
+    first.lines[0][-1]["loss_scaled"] = True
+    first.save(1).steps(5).killed()
+    Job(tmp_path, at=40, resumed=17).steps(10).finish()  # the optimizer missed three overflowing steps
+    assert build_history(tmp_path).lost_steps == 5
+
+
 def test_a_final_failure_loses_what_no_finished_save_holds(tmp_path):
     job = Job(tmp_path).steps(10).save(1, background=True).steps(2).saved().steps(8)
     job.save(1, background=True).steps(3).killed()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mfu_audit.collect.identity import is_capturing_graph
 from mfu_audit.collect.patching import observe
-from mfu_audit.collect.watch.waits import as_hook
+from mfu_audit.collect.watch.ddp import DdpTap
 
 # Each fills the buffer that FSDP2 is about to reduce-scatter.
 _FSDP2_COPIES = (
@@ -37,8 +37,7 @@ class Gradients:
         self._every, self._fingerprint = 1 if fingerprint else every, fingerprint
         self._is_sampled = self._every == 1
         self._is_loss_scaled = False
-        self._ddps: weakref.WeakKeyDictionary[Any, list[Tensor]] = weakref.WeakKeyDictionary()
-        self._hooks: list[Any] = []
+        self._taps: weakref.WeakKeyDictionary[Any, DdpTap] = weakref.WeakKeyDictionary()
         self._norms: list[Tensor] = []
         self._sums: list[Tensor] = []
 
@@ -47,66 +46,50 @@ class Gradients:
             observe(target, lambda _, buffer, *__: self._after_copy(buffer) if self._is_sampled else None)
         observe("torch.amp.grad_scaler:GradScaler.step", self._note_scaler)
 
-    def add_ddp(self, ddp: Any, parameters: list[Tensor]) -> None:
-        self._ddps[ddp] = parameters
+    def add_ddp(self, ddp: Any) -> None:
+        if self._every:
+            self._taps[ddp] = DdpTap(ddp, self._measure, keep_order=self._fingerprint)
         if self._is_sampled:
-            self._hook(ddp)
+            self._taps[ddp].open()
 
     def end_step(self, number: int, optimizers: Iterable[Any]) -> Callable[[], dict[str, Any]] | None:
         """If this step was sampled, what gives its log entry once the device has finished it."""
         was_sampled = self._is_sampled
         self._is_sampled = self._every > 0 and (number + 1) % self._every == 0
-        # Hooks on every parameter cost too much to keep, so they are there for the sampled step alone.
-        while self._hooks:
-            self._hooks.pop().remove()
-        if self._is_sampled:
-            for ddp in list(self._ddps):
-                self._hook(ddp)
+        if was_sampled or self._is_sampled:
+            for tap in list(self._taps.values()):
+                tap.close()
+                if self._is_sampled:
+                    tap.open()
         if not was_sampled:
             return None
         if not self._norms:  # neither DDP nor FSDP2: take what the optimizers were given
-            for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-                for parameter in group["params"]:
-                    self._measure(parameter.grad)
+            groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+            self._measure([parameter.grad for group in groups for parameter in group["params"]])
         return self._take_entry()
-
-    def _hook(self, ddp: Any) -> None:
-        owner = weakref.ref(ddp)
-
-        def measure(parameter: Tensor) -> None:
-            if getattr(owner(), "require_backward_grad_sync", False):  # else it is still accumulating
-                self._measure(parameter.grad)
-
-        hook = as_hook(measure)
-        trained: list[Any] = [parameter for parameter in self._ddps[ddp] if parameter.requires_grad]
-        self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in trained]
 
     @contextlib.contextmanager
     def _after_copy(self, buffer: Tensor) -> Iterator[None]:
         yield
-        self._measure(buffer)
+        self._measure([buffer])
 
     def _note_scaler(self, scaler: Any, *_: Any, **__: Any) -> None:
         self._is_loss_scaled |= scaler.is_enabled()
 
-    def _measure(self, gradient: Tensor | None) -> None:
-        if (
-            gradient is None
-            or len(self._norms) >= _MAX_TENSORS
-            or (gradient.is_cuda and is_capturing_graph())
-        ):
+    def _measure(self, gradients: list[Tensor | None]) -> None:
+        if len(self._norms) >= _MAX_TENSORS or is_capturing_graph():
             return
-        values: Tensor = getattr(gradient, "_local_tensor", gradient).detach()
-        if values.is_sparse:
-            values = values._values()
-        if values.is_complex():
-            values = torch.view_as_real(values)
-        wide = torch.float32 if values.element_size() < 4 else None  # a norm overflows fp16
-        self._norms.append(torch.linalg.vector_norm(values, dtype=wide))
-        if self._fingerprint:
-            # The bits summed as integers that wrap around: exact in any order, and it needs no copy.
-            integers = _INTEGERS[values.element_size()]
-            self._sums.append(values.view(integers).sum(dtype=integers))
+        with torch.no_grad():
+            by_type: dict[torch.dtype, list[Tensor]] = {}
+            for values in (_dense_real(gradient) for gradient in gradients if gradient is not None):
+                by_type.setdefault(values.dtype, []).append(values)
+            for dtype, its in by_type.items():
+                wide = torch.float32 if dtype.itemsize < 4 else None  # a norm overflows fp16
+                self._norms += torch._foreach_norm(its, 2, dtype=wide)
+                if self._fingerprint:
+                    # The bits summed as integers that wrap around: exact in any order, and with no copy.
+                    integers = _INTEGERS[dtype.itemsize]
+                    self._sums += [values.view(integers).sum(dtype=integers) for values in its]
 
     def _take_entry(self) -> Callable[[], dict[str, Any]] | None:
         norms, sums, self._norms, self._sums = self._norms, self._sums, [], []
@@ -123,3 +106,10 @@ class Gradients:
             return fields | ({"loss_scaled": True} if self._is_loss_scaled else {})
 
         return entry
+
+
+def _dense_real(gradient: Tensor) -> Tensor:
+    values: Tensor = getattr(gradient, "_local_tensor", gradient)
+    if values.is_sparse:
+        values = values._values()
+    return torch.view_as_real(values) if values.is_complex() else values

@@ -1,13 +1,13 @@
 """Finds where the training thread, or its CUDA stream, waits for other ranks."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from mfu_audit.collect.calls import observe_collective_waits
-from mfu_audit.collect.patching import observe, observed
+from mfu_audit.collect.patching import observe
+from mfu_audit.collect.watch.ddp import as_hook, at_end_of_backward, hook_parameters, outermost
 from mfu_audit.collect.watch.timing import StepTimer
 
 _TENSOR_WAITS = (
@@ -38,15 +38,6 @@ _CUDA_WAITS = (
 )
 
 
-def as_hook(callback: Callable[..., None]) -> Callable[..., None]:
-    """`callback` for autograd to call: its errors do no harm, and torch.compile leaves it alone."""
-    return observed(_nothing, callback)
-
-
-def _nothing(*_: Any) -> None:
-    pass
-
-
 class Waits:
     def __init__(self) -> None:
         self._timer: StepTimer | None = None
@@ -66,24 +57,16 @@ class Waits:
             return timer
         return None
 
-    def add_ddp(self, parameters: list[torch.Tensor]) -> None:
-        """DDP waits in C++, in a callback that ends the backward pass. Ours go before and after it.
-
-        Any parameter's hook runs before DDP queues its callback. The first and the last are hooked,
-        since one may be unused, or lie in another pass under reentrant checkpointing.
-        """
-        hook = as_hook(lambda _: self._queue(self._begin_reduction))
-        for parameter in parameters[:1] + parameters[1:][-1:]:
-            parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+    def add_ddp(self, ddp: Any) -> None:
+        """DDP waits in C++, in a callback that ends the backward pass. Ours go before and after it."""
+        trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+        hook_parameters(outermost(trained), lambda _: at_end_of_backward(self._begin_reduction))
 
     def _begin(self) -> None:
         if self._timer:
-            self._queue(self._end_reduction)  # queued by a callback, so it runs after all the others
+            at_end_of_backward(self._end_reduction)  # queued by a callback, so it runs after all the others
             self._timer.__enter__()
 
     def _end(self) -> None:
         if self._timer:
             self._timer.__exit__()
-
-    def _queue(self, callback: Callable[[], None]) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(callback)

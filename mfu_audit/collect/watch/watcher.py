@@ -119,9 +119,8 @@ class Watcher:
     @contextlib.contextmanager
     def _around_new_ddp(self, ddp: Any, *_: Any, **__: Any) -> Iterator[None]:
         yield
-        parameters = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
-        self._waits.add_ddp(parameters)
-        self._gradients.add_ddp(ddp, parameters)
+        self._waits.add_ddp(ddp)
+        self._gradients.add_ddp(ddp)
 
     @contextlib.contextmanager
     def _around_making_state(self, *_: Any) -> Iterator[None]:
