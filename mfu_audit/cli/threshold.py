@@ -19,11 +19,20 @@ def parse_threshold(text: str) -> float:
 
 def is_under(report: Report, threshold: float) -> bool:
     if report.mfu is None:
-        needed = "--peak-tflops" if report.device.peak_tflops is None else "--model-flops or --model-config"
-        raise AuditError(f"--fail-under cannot be checked: the MFU is unknown; give {needed}")
+        raise AuditError(f"--fail-under cannot be checked: the MFU is unknown; {_remedy(report)}")
+    # An MFU that is exactly the threshold must not fail by a rounding error.
+    threshold -= 1e-9
     if report.mfu_is_range and report.mfu < threshold <= (report.mfu_max or 0):
         raise AuditError(
             f"--fail-under cannot be checked: the MFU lies between {report.mfu:.1%} and {report.mfu_max:.1%}; "
             "give the model's FLOPs with --model-flops or --model-config"
         )
     return report.mfu < threshold
+
+
+def _remedy(report: Report) -> str:
+    if any(note.code == "no-kernels" for note in report.notes):
+        return "the trace holds no kernels"
+    needed = ["--peak-tflops"] if report.device.peak_tflops is None else []
+    needed += [] if report.model_flops_per_rank else ["--model-flops or --model-config"]
+    return f"give {', and '.join(needed)}"

@@ -66,11 +66,27 @@ def gpu_activity(tree: Tree, device: str | None) -> Activity:
         launch = np.where(trace.correlation[calls[before]] == trace.correlation[event], calls[before], -1)
         launch[~has_id & (np.count_nonzero(trace.correlation[calls] == 0) > 1)] = -1
         guess_ns = np.where(before < 0, BEFORE_CAPTURE, np.minimum(trace.end_ns[calls[before]], start_ns))
-        guess_ns = np.where(has_id, guess_ns, start_ns)
+        # Where no kernel has a launch, launches were not recorded, and the other calls say nothing.
+        guess_ns = np.where(has_id & (launch >= 0).any(), guess_ns, start_ns)
         launch_ns = np.where(launch >= 0, trace.start_ns[launch], guess_ns)
         launched_ns = np.where(launch >= 0, trace.end_ns[launch], guess_ns)
-    stream = trace.thread[event]
-    return Activity(event, tree.parent[launch], launch, stream, start_ns, end_ns, launch_ns, launched_ns)
+    site = tree.parent[launch]
+    if not (launch >= 0).any():
+        site = _operators_by_id(tree, event)
+        launch_ns = launched_ns = np.where(site >= 0, trace.start_ns[site], start_ns)
+    return Activity(event, site, launch, trace.thread[event], start_ns, end_ns, launch_ns, launched_ns)
+
+
+def _operators_by_id(tree: Tree, kernels: Ints) -> Ints:
+    """Without runtime calls, only `External id` ties a kernel to the operator that launched it; or -1."""
+    trace = tree.trace
+    if not len(tree.members):
+        return np.full(len(kernels), -1)
+    operators = tree.members[np.argsort(trace.correlation[tree.members], kind="stable")]
+    wanted = trace.correlation[kernels]
+    found = operators[np.searchsorted(trace.correlation[operators], wanted, "right") - 1]
+    is_tied = (wanted > 0) & (trace.correlation[found] == wanted)
+    return np.where(is_tied & (trace.start_ns[found] <= trace.start_ns[kernels]), found, -1)
 
 
 def lost_launches(tree: Tree) -> Ints:

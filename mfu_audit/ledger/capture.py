@@ -8,6 +8,7 @@ import numpy as np
 
 from mfu_audit.ledger import activity as activities
 from mfu_audit.ledger import patterns, phases
+from mfu_audit.ledger.activity import Activity
 from mfu_audit.ledger.calls import find_calls, without_phantoms
 from mfu_audit.ledger.host import Host, build_host
 from mfu_audit.ledger.intervals import Spans, covered_ns, union
@@ -26,8 +27,10 @@ from mfu_audit.trace.side_file import SideFile, read_side_file
 
 # A step that lost more than this share of its kernels is incomplete.
 LOST_LIMIT = 0.02
+# The sign that matmuls, convolutions or attention run in a replayed graph, out of sight of the host.
+GRAPH_REPLAY = "graph replay"
 
-_GPU_ONLY = r"^[nr]ccl:|^aten::(cudnn|miopen)_|^aten::_(flash|efficient)_attention|^triton_"
+_GPU_ONLY = r"^[nrxh]ccl:|^aten::(cudnn|miopen)_|^aten::_(flash|efficient)_attention|^triton_"
 # Host events that give a framework or a feature away.
 _SIGNS = {
     "compiled backward": r"^CompiledFunctionBackward$",
@@ -52,6 +55,7 @@ class StepSums:
 
     dur_ns: Ints
     launches: Ints
+    optimizer_launches: Ints
     lost: Ints
     busy_ns: Ints
     flops: Floats
@@ -135,7 +139,9 @@ def reduce_trace(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, Ca
     activity = activity.joined(gloo_activity(tree, issuer, messages))
     activity = activity.take(np.lexsort((activity.start_ns, activity.launch_ns)))
     is_comm = communicating(tree, activity, comm_kernels)
-    legs = find_legs(tree, activity, is_comm, issuer, messages, side_groups(side) or trace.groups)
+    rank, world_size = side.rank if trace.rank is None else trace.rank, trace.world_size or side.world_size
+    groups = side_groups(side) or trace.groups
+    legs = find_legs(tree, activity, is_comm, issuer, messages, groups, rank, world_size)
     work, call = build_work(tree, activity, calls, phase, recomputed, legs)
     work = relabelled(work, patterns.unfused_attention(tree, work, call) | patterns.repeated_reductions(work))
 
@@ -153,8 +159,8 @@ def reduce_trace(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, Ca
     properties = next((d for d in trace.devices if str(d.id) == device), next(iter(trace.devices), None))
     summary = Summary(
         path=path,
-        rank=trace.rank if trace.rank is not None else side.rank,
-        world_size=trace.world_size or side.world_size,
+        rank=rank,
+        world_size=world_size,
         host_name=side.host or trace.host_name,
         process=trace.threads[trace.thread[tree.members[0] if len(tree.members) else 0]][0],
         epoch_ns=(epoch_ns, epoch_ns + int(trace.end_ns.max())),
@@ -173,7 +179,7 @@ def reduce_trace(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, Ca
         legs=legs,
         leg_steps=marks.step_at(legs.launch_ns),
         stages=tuple(sorted({int(m.group(1)) for name in names if (m := STAGE_LABEL.match(name))})),
-        signs=frozenset(sign for sign, pattern in _SIGNS.items() if tree.any_named(pattern)),
+        signs=_signs(tree, activity, work),
         optimizers=tuple(
             name[15:].removesuffix(".step") for name in names if name.startswith("Optimizer.step#")
         ),
@@ -183,12 +189,20 @@ def reduce_trace(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, Ca
     return summary, capture
 
 
+def _signs(tree: Tree, activity: Activity, work: Work) -> frozenset[str]:
+    signs = {sign for sign, pattern in _SIGNS.items() if tree.any_named(pattern)}
+    launches = activity.launch[work.where([op.is_model_work for op in work.ops])]
+    if any("GraphLaunch" in tree.names[name] for name in np.flatnonzero(np.bincount(tree.name[launches]))):
+        signs.add(GRAPH_REPLAY)
+    return frozenset(signs)
+
+
 def _is_accelerated(tree: Tree) -> bool:
     """A job on an accelerator is never read as a CPU job, even if only its host was recorded."""
     trace = tree.trace
     if (trace.category == Category.KERNEL).any() or tree.has(Role.LAUNCH).any() or trace.other_accelerator:
         return True
-    if tree.any_named(_GPU_ONLY):
+    if tree.any_named(_GPU_ONLY) or trace.backend in ("nccl", "xccl", "hccl"):
         return True
     # A CPU's matmuls and attention leave traces of their own.
     ran_on_cpu = tree.any_named(r"^aten::resolve_conj$|mkldnn|_for_cpu$|_slow_conv")
@@ -215,6 +229,7 @@ def _step_sums(marks: Marks, windows: Spans, work: Work, lost_ns: Ints) -> StepS
     return StepSums(
         dur_ns=windows.end_ns - windows.start_ns,
         launches=total(computes.astype(np.float64)).astype(np.int64),
+        optimizer_launches=total(work.per_row([op.phase == "optimizer" for op in work.ops])).astype(np.int64),
         lost=np.bincount(marks.step_at(lost_ns) + 1, minlength=count + 1)[1:],
         busy_ns=covered_ns(windows, union(work.spans.take(computes))),
         flops=total(flops * is_model),

@@ -59,6 +59,17 @@ class Job:
     def signs(self) -> frozenset[str]:
         return frozenset().union(*(summary.signs for summary in self.summaries))
 
+    @property
+    def lacks_peers(self) -> bool:
+        """Whether some ranks are not here. A lone file with no rank that communicates has peers too."""
+        return len(self.ranks) < self.world_size or (
+            self.world_size == 1 and self.summaries[0].world_size is None and self._has_nameless_peers
+        )
+
+    @property
+    def _has_nameless_peers(self) -> bool:
+        return any(not group.size for summary in self.summaries for group in summary.legs.groups)
+
     def mean(self, column: Callable[[StepSums], Ints | Floats]) -> float:
         """Over ranks and steps."""
         return _mean(self.members, [plan.chosen for plan in self.plans], self.weights, column)

@@ -26,16 +26,17 @@ _HEAVY = {
     r"|triton_tem|marlin|fused_moe_kernel",
 }
 _LIGHT = {
-    "optimizer": r"adam|sgd|(?<!rowwise_)adagrad|lamb(?!da)|multi_tensor|_foreach_",
+    "optimizer": r"adam|sgd|(?<!rowwise_)adagrad|lamb(?!da)|multi_tensor|_foreach_(?!copy)",
     "embedding": r"embedding|fbgemm|lookup|embbag",
-    "norm": r"(layer|batch|rms|group|instance)_?norm|::bn_|rowwisemoments|gamma_?beta|computegradinput",
+    "norm": r"(layer|batch|rms|group|instance)_?norm|ln_(fwd|bwd)|::bn_|rowwisemoments|gamma_?beta|computegradinput",
     "softmax": r"softmax",
     "loss": r"loss|cross_?entropy",
     "pooling": r"pool",
-    "indexing": r"index|gather|scatter|sort|topk|unique|nonzero|histogram|bincount|routing|permute_|scan",
+    "indexing": r"index|gather(?!_copy)|scatter|sort|topk|unique|nonzero|histogram|bincount|routing|permute_|scan",
     "reduction": r"reduce|::(sum|mean|max|min|amax|var|std|any|all|argmax|cumsum|norm)$|vector_norm",
-    "elementwise": r"elementwise|gelu|relu|silu|glu|sigmoid|tanh|dropout|rope|rotary|quantiz|cast_|copy|catarray"
-    r"|fill|subtensorop|mul_out|chunk_cat|::(add|sub|mul|div|pow|sqrt|exp|neg|where|lerp|addc...|cat|clamp\w*|tri[lu])_?$",
+    "elementwise": r"elementwise|gelu|relu|silu|glu|sigmoid|tanh|dropout|rope|rotary|quant|cast_|copy|catarray"
+    r"|fill|subtensorop|mul_out|chunk_cat|to_(mx|nv)fp[48]|swizzle|rearrange"
+    r"|::(add|r?sub|mul|div|pow|r?sqrt|exp|log|sin|cos|abs|neg|where|lerp|addc...|cat|clamp\w*|tri[lu]|[gl][te])_?$",
 }
 _PRECISION = {
     "fp8": r"e4m3|e5m2|fp8|f8f8|nvjet(_sm\d+)?_[qr]",

@@ -49,8 +49,9 @@ def gloo_activity(tree: Tree, root: Ints, messages: dict[int, Message]) -> Activ
     spans = np.flatnonzero(tree.has(Role.GLOO))
     spans = spans[np.argsort(trace.start_ns[spans], kind="stable")]
     waiting: dict[str, deque[int]] = defaultdict(deque)
-    # A call that holds a device backend's label did not go to gloo.
-    elsewhere = set(root[tree.has(Role.COMM) & tree.named("ccl:")].tolist()) if len(spans) else set(messages)
+    # A call that holds a device backend's label or metadata did not go to gloo.
+    on_device = tree.has(Role.COMM) & tree.named("ccl:|^record_param_comms$")
+    elsewhere = set(root[on_device].tolist()) if len(spans) else set(messages)
     for call, message in messages.items():
         if call not in elsewhere:
             waiting[_GLOO_RUNS_AS.get(message.operation, message.operation)].append(call)
@@ -101,6 +102,8 @@ def find_legs(
     root: Ints,
     messages: dict[int, Message],
     groups: list[Group],
+    rank: int | None,
+    world_size: int | None,
 ) -> Legs:
     """`activity` is in launch order, and `groups` are those that the rank belongs to."""
     trace = tree.trace
@@ -134,7 +137,7 @@ def find_legs(
     found += [(-1, int(trace.start_ns[call]), messages[call]) for call in idle]
     _explain_by_neighbours(tree, activity, found, unexplained)
     found = [leg for leg in found if leg[0] >= 0 or leg[2].operation not in ("other", "send_recv")]
-    return _table(activity, found, groups, trace.rank, trace.world_size)
+    return _table(activity, found, groups, rank, world_size)
 
 
 def _explain_by_neighbours(

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from mfu_audit.ledger.capture import is_incomplete
+from mfu_audit.ledger.capture import GRAPH_REPLAY, is_incomplete
 from mfu_audit.ledger.job import Job
+from mfu_audit.ledger.report import counts_masked_attention
 from mfu_audit.ledger.tally import CALLS, TIME_NS
 from mfu_audit.ledger.totals import Totals
 from mfu_audit.ledger.work import UNFUSED_ATTENTION
@@ -16,6 +17,7 @@ _GIVE_FLOPS = "--model-flops or --model-config"
 def ledger_notes(job: Job, totals: Totals, report: Report) -> list[Note]:
     return [
         *_recording(job, report),
+        *_host(job, report),
         *_peak(job, totals, report),
         *_flops(job, totals, report),
         *_ranks(job, totals, report),
@@ -25,12 +27,19 @@ def ledger_notes(job: Job, totals: Totals, report: Report) -> list[Note]:
 def _recording(job: Job, report: Report) -> Iterator[Note]:
     summaries = job.summaries
     lost = job.mean(lambda s: s.lost * is_incomplete(s))
-    if summaries[0].is_gpu and not any(summary.has_kernels for summary in summaries):
+    bare = [member.rank for member in job.members if member.summary.is_gpu and not member.summary.has_kernels]
+    if len(bare) == len(summaries):
         yield Note(
             "no-kernels",
             f"The job ran on {report.device.name}, but the trace holds none of its kernels, so there is no MFU "
             "and the whole step is unrated. Record with the device's ProfilerActivity too; if it was on, "
             "CUPTI or the vendor's tracer failed to start.",
+        )
+    elif bare:
+        yield Note(
+            "no-kernels",
+            f"The trace of rank {number_ranges(bare)} holds no kernels, so its whole step is unrated and its FLOPs "
+            "are missing. Record it again, or leave its file out.",
         )
     elif lost:
         yield Note(
@@ -62,7 +71,17 @@ def _recording(job: Job, report: Report) -> Iterator[Note]:
             "There are no step marks and no optimizer steps, so the whole capture counts as one step. "
             "Give the profiler a schedule and call its step().",
         )
-    if not all(summary.has_operators for summary in summaries):
+    reported = {number for number, _ in job.steps}
+    if compiled := {step for summary in summaries for step in summary.side.compiled_steps or []} & reported:
+        yield Note(
+            "compiled-step",
+            f"torch.compile was compiling in step {number_ranges(compiled)}, which counts as host overhead and as "
+            "other ranks' waiting. Record again with a higher --skip.",
+        )
+
+
+def _host(job: Job, report: Report) -> Iterator[Note]:
+    if not all(summary.has_operators for summary in job.summaries):
         yield Note(
             "no-host-operators",
             "The trace has no host operators: kernels are known by name alone, and recomputation, the loader "
@@ -74,17 +93,26 @@ def _recording(job: Job, report: Report) -> Iterator[Note]:
             "Inside torch.compile, recomputation cannot be told in full: repeated matmuls and attention are found "
             "by their shapes, the rest counts as compute. Profile one step uncompiled to see all of it.",
         )
-    elif "backward" not in job.signs:
+    elif GRAPH_REPLAY in job.signs:
+        yield Note(
+            "recomputation-unknown",
+            "Inside a replayed graph, recomputation cannot be told from other compute. "
+            "Profile one step without CUDA graphs to see it.",
+        )
+    elif "backward" not in job.signs and report.flops_source == "shapes":
         yield Note(
             "forward-only", "There is no backward pass, so FLOPs from shapes are those of forward alone."
         )
     real_ms = report.unprofiled_step_ms
     if real_ms and report.step_ms > 1.03 * real_ms:
         mfu = f", where the MFU is {report.mfu * report.step_ms / real_ms:.1%}" if report.mfu else ""
+        extra_ms = report.step_ms - real_ms
+        shown_ms = sum(r.ms for r in report.details if (r.cause, r.detail) == ("host_overhead", "profiler"))
+        rest = f" Host overhead holds {shown_ms:.1f} ms of them; the rest lies in other causes."
         yield Note(
             "profiler-cost",
-            f"An unprofiled step takes {real_ms:.1f} ms{mfu}. The other {report.step_ms - real_ms:.1f} ms are the "
-            "profiler's cost, and no fix is credited with them.",
+            f"An unprofiled step takes {real_ms:.1f} ms{mfu}. The other {extra_ms:.1f} ms are taken to be the "
+            "profiler's cost, and no fix is credited with them." + rest * (shown_ms < 0.9 * extra_ms),
         )
 
 
@@ -111,10 +139,15 @@ def _peak(job: Job, totals: Totals, report: Report) -> Iterator[Note]:
         ]
         if faster or report.mfu * report.step_ms > report.ledger_ms["useful"] + 0.02 * report.step_ms:
             what = f"{faster[0].name} {faster[0].cost.shape}" if faster else "The model's FLOP count"
+            why = "Check the peak and the FLOPs."
+            if faster and "grouped" in faster[0].name:
+                why = "Its buffer is likely padded past its groups' rows, so its FLOPs are an upper bound."
+            elif faster and faster[0].cost.is_upper_bound:
+                why = "It likely skips masked blocks, so its FLOPs are an upper bound."
             yield Note(
                 "above-peak",
                 f"{what} beats the peak of {device.peak_tflops:.4g} TFLOP/s. The MFU keeps all FLOPs, but the "
-                "ledger's useful time stops at the kernels' own. Check the peak and the FLOPs.",
+                f"ledger's useful time stops at the kernels' own. {why}",
             )
 
 
@@ -124,11 +157,13 @@ def _flops(job: Job, totals: Totals, report: Report) -> Iterator[Note]:
     if job.given and by_shapes:
         ratio = job.given.model_flops / job.world_size / by_shapes
         if ratio < 0.98 or (ratio > 1.02 and job.stages.complete):
-            why = (
-                "some kernels have no shapes"
-                if is_much and ratio > 1
-                else "check that it is per step and job"
-            )
+            why = "check that they are those of one step of the whole job"
+            if not job.stages.complete:
+                why = "the stages seen may hold more than their share"
+            elif is_much and ratio > 1:
+                why = "some kernels have no shapes"
+            elif counts_masked_attention(job):
+                why = "they seem to count causal attention in full, as mfu_palm does"
             yield Note(
                 "flops-disagree",
                 f"The given FLOPs are {ratio:.2f} times the {by_shapes:.4g} a rank that the shapes show, and they "
@@ -153,7 +188,7 @@ def _flops(job: Job, totals: Totals, report: Report) -> Iterator[Note]:
             "no-shapes", f"No matmul, convolution or attention was found, so the MFU needs {_GIVE_FLOPS}."
         )
     bounded = [op for op in totals.ops if op.is_model_work and op.cost.is_upper_bound]
-    if bounded and not job.given:
+    if bounded and by_shapes and not job.given:
         flops = sum((op.cost.flops or 0) * totals.ops[op][CALLS] for op in bounded)
         what = (
             "its mask"
@@ -180,12 +215,20 @@ def _ranks(job: Job, totals: Totals, report: Report) -> Iterator[Note]:
         if totals.comm_ns:
             message += " Waiting for the others cannot be told from transfer and counts as communication."
         spec, flows = job.rating.spec, totals.traffic.flows()
-        if spec and spec.link_gb_s and (moved := sum(flow.bus_bytes for flow in flows)):
+        least_ns = sum(flow.bus_bytes for flow in flows) / spec.link_gb_s if spec and spec.link_gb_s else 0.0
+        # A bound near zero says nothing, and one above the time in flight rests on a wrong size or link.
+        if spec and max(5000, 0.001 * totals.comm_ns) <= least_ns <= totals.comm_ns:
             message += (
                 f" Over {spec.link_gb_s:g} GB/s links the messages need at least "
-                f"{moved / spec.link_gb_s / NS_PER_MS:.2f} ms of the {totals.comm_ns / NS_PER_MS:.2f} ms in flight."
+                f"{least_ns / NS_PER_MS:.2f} ms of the {totals.comm_ns / NS_PER_MS:.2f} ms in flight."
             )
         yield Note("missing-ranks", f"{message} Give the traces of all ranks.")
+    elif job.lacks_peers and totals.comm_ns:
+        yield Note(
+            "missing-ranks",
+            "The trace communicates but names no rank or job size, so it counts as a job of one. Waiting for "
+            "its peers cannot be told from transfer and counts as communication. Give the traces of all ranks.",
+        )
     if not job.stages.complete and job.stages.pipeline and not job.given:
         yield Note("missing-stages", "Pipeline stages are missing, so the MFU is that of the stages seen.")
     unmatched = [plan.rank for plan in job.plans if plan.split.unmatched.any()]

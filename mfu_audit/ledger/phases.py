@@ -13,7 +13,12 @@ from mfu_audit.model import Ints, Mask
 PHASES = ("", "forward", "backward", "optimizer", "loader")
 UNKNOWN, FORWARD, BACKWARD, OPTIMIZER, LOADER = range(len(PHASES))
 
-_REAL_COMPUTE = r"^CompiledFunction$|^aten::\w*(_norm|gelu|silu|softmax|dropout)$"
+# Transformer Engine's and FlashAttention's functions may have no aten operator inside them.
+_REAL_COMPUTE = (
+    r"^CompiledFunction$|^aten::\w*(_norm|gelu|silu|softmax|dropout)$"
+    r"|^_(LayerNorm(Linear|MLP)|Linear|GroupedLinear)$|Attn\w*Func$"
+)
+_REENTRANT = r"(^|: )_?Checkpoint\w*FunctionBackward$"
 
 
 def find_phases(tree: Tree) -> Ints:
@@ -23,9 +28,14 @@ def find_phases(tree: Tree) -> Ints:
     label = tree.nearest(tree.has(Role.OPTIMIZER, Role.CLIP))[:-1]
     inside = np.flatnonzero((label >= 0) & (phase[:-1] == FORWARD))
     # Given a closure, as Lightning does, optimizer.step() runs forward and backward before its own work.
-    node_ends_ns = np.sort(np.r_[-1, tree.spans(tree.has(Role.BACKWARD_HOST, Role.BACKWARD_NODE)).end_ns])
+    is_closure = tree.has(Role.BACKWARD_HOST, Role.BACKWARD_NODE)
+    if (is_closure[:-1] & (label >= 0)).any() or tree.any_named(r"^\[pl\]"):
+        # Lightning's profiler stops inside the last closure, before its backward pass.
+        is_closure[:-1] |= trace.is_numbered_forward
+    node_ends_ns = np.sort(np.r_[-1, tree.spans(is_closure).end_ns])
     closure_end_ns = node_ends_ns[np.searchsorted(node_ends_ns, trace.end_ns[label[inside]], "right") - 1]
-    phase[inside[trace.end_ns[inside] >= closure_end_ns]] = OPTIMIZER
+    is_own_work = (trace.end_ns[inside] > closure_end_ns) | (label[inside] == inside)
+    phase[inside[is_own_work]] = OPTIMIZER
     phase[tree.under(tree.has(Role.LOADER))] = LOADER
     phase[-1] = UNKNOWN
     return phase
@@ -40,18 +50,23 @@ def find_recomputed(tree: Tree, calls: Calls, phase: Ints, step_spans: Spans) ->
 def _eager(tree: Tree) -> Mask:
     """A forward operator that autograd records while it runs a backward node is being recomputed."""
     trace = tree.trace
-    is_host = tree.has(Role.BACKWARD_HOST)
+    is_host, is_reentrant = tree.has(Role.BACKWARD_HOST), tree.named(_REENTRANT)
+    if not trace.is_numbered_forward.any():
+        # With no numbers to go by: what a checkpoint's node runs itself, outside the nodes of its backward.
+        is_node = is_host | tree.has(Role.BACKWARD_NODE)
+        unnumbered: Mask = is_reentrant[tree.nearest(is_node)] & ~is_node
+        return unnumbered
     if not is_host.any():
         # Before torch 1.10 there is no host event, and reentrant checkpointing is the only sort.
         is_host = tree.has(Role.BACKWARD_NODE)
-        is_host &= tree.under(tree.named(r"^CheckpointFunctionBackward$"))
+        is_host &= tree.under(is_reentrant)
     host = tree.nearest(is_host)
     numbered = np.append(trace.is_numbered_forward, False) & ~tree.has(Role.BACKWARD_HOST, Role.BACKWARD_NODE)
     candidate = (host >= 0) & (tree.nearest(numbered) > host)
     if not candidate.any():
         return candidate
     # FSDP and DTensor leave numbered operators in backward too, but no real compute.
-    replays = np.zeros(len(host), np.bool_)
+    replays = is_host & is_reentrant
     replays[host[candidate & (tree.has(Role.HEAVY) | tree.named(_REAL_COMPUTE))]] = True
     # A graph that is built here and run later is a double backward.
     flows = trace.flows

@@ -54,7 +54,13 @@ def assign_ranks(summaries: dict[int, Summary]) -> tuple[list[Member], int, list
             _check_in_step(earlier.summary, later.summary)
     if members[0].rank < 0:
         raise AuditError(f"{members[0].summary.path}: its rank is negative")
-    return members, max(first.world_size or 1, members[-1].rank + 1), notes
+    return members, max(first.world_size or _least_world_size(members), members[-1].rank + 1), notes
+
+
+def _least_world_size(members: list[Member]) -> int:
+    """A file that does not give the job's size may still name the groups of its collectives."""
+    groups = {group for member in members for group in member.summary.legs.groups}
+    return max([1, *(max(group.size, max(group.ranks, default=0) + 1) for group in groups)])
 
 
 def _two_jobs(first: Summary, other: Summary, cause: str) -> AuditError:

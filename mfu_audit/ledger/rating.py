@@ -53,7 +53,8 @@ class GivenFlops:
 
 def device_spec(summary: Summary) -> DeviceSpec | None:
     found = summary.device
-    if found is None:
+    # A host with another make's accelerator may list an idle GPU too.
+    if found is None or summary.other_accelerator:
         return None
     major, minor = found.compute_major, found.compute_minor
     return find_device(

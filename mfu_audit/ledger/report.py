@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from mfu_audit.ledger import kinds
+from mfu_audit.ledger.capture import GRAPH_REPLAY
 from mfu_audit.ledger.job import Job
 from mfu_audit.ledger.selection import StepKey
 from mfu_audit.ledger.tally import CALLS, TIME_NS
@@ -64,6 +65,21 @@ def build_report(job: Job, totals: Totals) -> Report:
     )
 
 
+def counts_masked_attention(job: Job) -> bool:
+    """Whether a FLOP count given as one number is PaLM's: nearer to the shapes' with attention in full."""
+    if job.given is None or job.given.palm_flops:
+        return False
+    given = job.given.model_flops / job.world_size
+    flops, palm_flops = job.mean(lambda s: s.flops), job.mean(lambda s: s.palm_flops)
+    return abs(given - palm_flops) < min(abs(given - flops), 0.05 * given)
+
+
+def hides_recomputation(job: Job) -> bool:
+    """Whether some recomputation could be there unseen."""
+    has_operators = all(summary.has_operators for summary in job.summaries)
+    return not has_operators or bool(job.signs & {"compiled backward", GRAPH_REPLAY})
+
+
 def _utilization(job: Job, totals: Totals) -> _Utilization:
     rating, step_ns = job.rating, totals.step_ns
     if rating.device.kind == "gpu" and not any(summary.has_kernels for summary in job.summaries):
@@ -73,7 +89,7 @@ def _utilization(job: Job, totals: Totals) -> _Utilization:
     useful_ns = rating.useful_ns(flops, job.mean(lambda s: s.fp8_flops))
     source: Literal["shapes", "given", "config"] = "shapes"
     if given := job.given:
-        masked = palm_flops - flops
+        masked = 0.0 if counts_masked_attention(job) else palm_flops - flops
         flops, source = given.model_flops / job.world_size, given.source
         palm_flops = given.palm_flops / job.world_size if given.palm_flops else flops + masked
         useful_ns = rating.useful_ns(flops)
@@ -85,7 +101,10 @@ def _utilization(job: Job, totals: Totals) -> _Utilization:
         job.mean(lambda s: s.recomputed_flops), job.mean(lambda s: s.recomputed_fp8_flops)
     )
     mfu = useful_ns / step_ns
-    hfu = None if job.mean(lambda s: s.unrated_recomputed_ns) > 0.01 * step_ns else mfu + again_ns / step_ns
+    # Where recomputation is hidden, only a matmul's shapes can give it away.
+    is_hidden = hides_recomputation(job)
+    unseen_ns = job.mean(lambda s: s.unrated_recomputed_ns + s.unrated_ns * is_hidden)
+    hfu = None if unseen_ns > 0.01 * step_ns else mfu + again_ns / step_ns
     # With the model's FLOPs given, time that is still unrated can hold no more of them.
     return _Utilization(
         flops, source, mfu, mfu + unrated * (not given), rating.useful_ns(palm_flops) / step_ns, hfu
@@ -97,11 +116,13 @@ def _unknown_causes(job: Job, totals: Totals, utilization: _Utilization) -> list
     if job.rating.device.kind == "gpu" and not any(summary.has_kernels for summary in summaries):
         return [cause for cause in Cause if cause != Cause.unrated_compute]
     unknown = [Cause.useful] if utilization.mfu is None else []
-    if "compiled backward" in job.signs or not all(summary.has_operators for summary in summaries):
+    if hides_recomputation(job):
         unknown.append(Cause.recomputation)
     is_unmatched = any(plan.split.unmatched.any() for plan in job.plans)
-    if totals.comm_ns and (len(job.ranks) < job.world_size or is_unmatched):
+    if totals.comm_ns and (job.lacks_peers or is_unmatched):
         unknown.append(Cause.straggler_wait)
+    if job.stages.pipeline and not job.stages.complete:
+        unknown.append(Cause.pipeline_bubble)
     return unknown
 
 

@@ -117,10 +117,7 @@ def _compute_layers(work: Work, plan: Plan, labels: Labels, contention_ns: Float
     ]
     # Concurrent calls share the device, so their useful times queue up instead of overlapping.
     busy = union(work.spans.take(rows))
-    limit_ns = busy.end_ns[
-        np.searchsorted(busy.end_ns, work.start_ns[rows], "right").clip(0, len(busy[0]) - 1)
-    ]
-    limit_ns = np.where(work.dur_ns[rows] > 0, limit_ns, 0)
+    limit_ns = np.r_[busy.end_ns, 0][containing(busy, work.start_ns[rows])]
     taken_ns = np.zeros(len(rows))
     for part_ns, cause, detail in parts:
         taken_ns = np.minimum(taken_ns + part_ns, work.dur_ns[rows])
@@ -151,7 +148,9 @@ def _queued(ready_ns: Ints, wanted_ns: Floats) -> Spans:
 def _contention_ns(work: Work) -> Floats:
     """How much longer a call takes beside a collective than the same call takes alone."""
     contention_ns = np.zeros(len(work.op))
-    comm = union(work.spans.take(work.where([op.kind == kinds.COMMUNICATION for op in work.ops])))
+    # A send of gloo's that is merely open takes nothing from the threads that compute.
+    runs = work.where([op.kind == kinds.COMMUNICATION for op in work.ops]) & (work.stream != UNORDERED)
+    comm = union(work.spans.take(runs))
     rows = np.flatnonzero(work.where([op.cost.flops is not None for op in work.ops]) & (work.share > 0.5))
     beside_ns, op = covered_ns(work.spans.take(rows), comm), work.op[rows]
     alone = rows[beside_ns == 0]
@@ -169,11 +168,14 @@ def _communication_layers(capture: Capture, plan: Plan, labels: Labels) -> list[
     rows = capture.legs.row[carried]
     start_ns, end_ns = work.spans.take(rows)
     moving_ns, stages_done_ns = end_ns - split.transfer_ns[carried], start_ns + split.bubble_ns[carried]
-    # gloo's sends stay open while the thread works on; they hold it up only where it waits for them.
+    # gloo's sends stay open while the thread works on, and none of its operations occupies a GPU.
+    # They hold the step up only where the thread waits for them.
     waits = capture.host.waits
+    for_gloo = waits.why == Block.gloo
     blocked_ns = np.zeros(len(work.op), np.int64)
-    blocked_ns[waits.row] = waits.start_ns
-    start_ns = np.where(work.stream[rows] == UNORDERED, blocked_ns[rows], start_ns)
+    blocked_ns[waits.row[for_gloo]] = waits.start_ns[for_gloo]
+    is_beside = (work.stream[rows] == UNORDERED) | (plan.rating.device.kind == "gpu")
+    start_ns = np.where(is_beside, np.maximum(blocked_ns[rows], start_ns), start_ns)
     moving_ns = np.maximum(moving_ns, start_ns)
     transfer = [
         labels[Cause.exposed_communication, f"{op.cost.shape} {op.name}".strip()]

@@ -92,6 +92,9 @@ def _flaws(summary: Summary) -> list[str]:
         least = 0.5 if index else 0.9 if summary.step_source == "optimizer" else 0.05
         if others and launches[index] < least * statistics.median_low(others):
             flaws[index] = _CUT_OFF
+    *earlier, last = summary.sums.optimizer_launches.tolist()
+    if len(earlier) > 1 and all(earlier) and not last:
+        flaws[-1] = _CUT_OFF
     for index, number in enumerate(summary.step_numbers):
         if summary.side.steps and number not in summary.side.steps:
             flaws[index] = _SPARE

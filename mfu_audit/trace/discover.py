@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,10 +15,13 @@ _LIGHTNING_RUN = re.compile(r"version_(\d+)")
 
 def find_traces(path: Path) -> tuple[list[Path], list[Note]]:
     """Candidate files, in a fixed order. Only reading them tells a trace from other JSON."""
-    if not path.exists():
-        raise AuditError(f"{path}: no such file or folder")
-    if not path.is_dir():
-        return [path], []
+    try:
+        if not stat.S_ISDIR(path.stat().st_mode):
+            return [path], []
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise AuditError(f"{path}: no such file or folder") from error
+    except OSError as error:
+        raise AuditError(f"{path}: {error.strerror}") from error
     files = sorted(_walk(path))
     if not files:
         raise AuditError(f"{path}: no trace here (looked for *.json and *.json.gz, in subfolders too)")
@@ -28,7 +32,7 @@ def find_traces(path: Path) -> tuple[list[Path], list[Note]]:
     if len(runs) == 1:
         return runs[newest], []
     message = (
-        f"{path} holds {len(runs)} launches; this is the newest, {newest[1].relative_to(path)}. "
+        f"{path} holds {len(runs)} launches; this is the newest, {runs[newest][0].parent.relative_to(path)}. "
         "Give a subfolder to read another."
     )
     return runs[newest], [Note("newest-launch", message)]
@@ -47,19 +51,28 @@ def _may_be_trace(name: str) -> bool:
     return is_json and not name.startswith(".") and not name.endswith(side_file.SUFFIX)
 
 
-def _runs(root: Path, files: list[Path]) -> dict[tuple[float, Path], list[Path]]:
-    """The launches of our collector or of Lightning directly under one folder, keyed by their age."""
+def _runs(root: Path, files: list[Path]) -> dict[tuple[float, str], list[Path]]:
+    """The launches of our collector or of Lightning, keyed by their age; none if other traces lie beside them.
+
+    One launch may be spread over several folders, as when each node's output is copied to its own.
+    """
     by_folder: dict[Path, list[Path]] = defaultdict(list)
     for file in files:
         by_folder[file.parent].append(file)
-    runs: dict[tuple[float, Path], list[Path]] = {}
+    runs: dict[tuple[float, str], list[Path]] = defaultdict(list)
+    has_others = False
     for folder, inside in by_folder.items():
         collected = next((file for file in inside if side_file.side_path(file).is_file()), None)
         if collected and folder == root:
-            return {(0.0, root): inside}
+            return {(0.0, ""): inside}
         if collected:
-            runs[side_file.read_side_file(collected).launched_unix_s or 0.0, folder] = inside
+            side = side_file.read_side_file(collected)
+            runs[side.launched_unix_s or 0.0, side.launch or str(folder)] += inside
         elif (run := _LIGHTNING_RUN.fullmatch(folder.name)) and any(".trace." in f.name for f in inside):
-            runs[float(run.group(1)), folder] = inside
-    has_own_traces = any("trace" in file.name.lower() for file in by_folder.get(root, []))
-    return runs if len({folder.parent for _, folder in runs}) == 1 and not has_own_traces else {}
+            runs[float(run.group(1)), ""] += inside
+        else:
+            has_others |= any("trace" in file.name.lower() for file in inside)
+    homes = {key: {file.parent.parent for file in inside} for key, inside in runs.items()}
+    # Launches in different places, such as before/ and after/, are different jobs: none replaces another.
+    is_series = bool(runs) and all(places <= homes[max(runs)] for places in homes.values())
+    return runs if is_series and not has_others else {}

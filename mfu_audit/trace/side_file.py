@@ -53,6 +53,7 @@ class SideFile(Struct, frozen=True):
     host: str | None = None
     frameworks: list[str] | None = None
     steps: list[int] | None = None
+    compiled_steps: list[int] | None = None
     unprofiled_step_ms: list[float] | None = None
     groups: list[SideGroup] | None = None
     collectives: list[SideCollective] | None = None
