@@ -78,6 +78,8 @@ def _dims(entry: object) -> tuple[int, ...]:
 
 
 def _shape(sizes: list[Any]) -> tuple[int, ...]:
+    # Some tools save 64 as 64.0.
+    sizes = [int(size) if type(size) is float and size.is_integer() else size for size in sizes]
     is_shape = len(sizes) <= _MAX_DIMS and all(type(size) is int and size >= 0 for size in sizes)
     return tuple(sizes) if is_shape and math.prod(size or 1 for size in sizes) < _MAX_ELEMENTS else ()
 

@@ -32,6 +32,7 @@ MAX_DEPTH = 5000
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BARE_LIST = re.compile(rb'\s*\[(?=\s*\{.{0,65536}?"ph"\s*:)', re.DOTALL)
+_TORCH_OPENING = re.compile(rb'\s*\{\s*"schemaVersion"')
 _EVENT_KEY = re.compile(rb'"ph"\s*:')
 _NOT_BRACKETS = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|[^][{}"]+', re.DOTALL)
 _HEADER = msgspec.json.Decoder(Header, strict=False)
@@ -119,7 +120,7 @@ class Pieces:
             text += chunk
         if text.startswith(b"\x1f\x8b"):
             raise self._damaged("holds gzip data; its name must end in .gz")
-        if b'"schemaVersion"' in text[:256] and not text.rstrip().endswith(b"}"):
+        if _TORCH_OPENING.match(text) and not text.rstrip().endswith(b"}"):
             raise self._damaged("cut off before its events")
         cause = "it is not UTF-8 JSON with a traceEvents list" if text.strip() else "the file is empty"
         raise NotATraceError(f"{self.path}: not a torch.profiler trace: {cause}")

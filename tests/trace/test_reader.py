@@ -30,6 +30,7 @@ RESAVED = {
     "reversed keys": lambda d: json.dumps(reversed_keys(d), indent=1).encode(),
     "header on both sides": lambda d: json.dumps(events_between(d)).encode(),
     "events reversed": lambda d: json.dumps(d | {"traceEvents": d["traceEvents"][::-1]}).encode(),
+    "whole numbers as floats": lambda d: json.dumps(d).replace("4096", "4096.0").encode(),
     "crlf": lambda d: as_torch_writes(d).replace(b"\n", b"\r\n"),
     "byte-order mark": lambda d: codecs.BOM_UTF8 + as_torch_writes(d),
 }
