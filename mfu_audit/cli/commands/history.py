@@ -14,6 +14,7 @@ def history(
     json: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write JSON; - is standard output.")
     ] = None,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write a page that works offline.")] = None,
 ) -> None:
     """Account for a whole run: goodput, failures, slow ranks, silent corruption."""
     from mfu_audit.render.run.history import history_text
@@ -21,10 +22,14 @@ def history(
     from mfu_audit.render.run.screen import notes_text
     from mfu_audit.run.history import build_history
 
-    stdout_is_taken = check_outputs([json])
+    stdout_is_taken = check_outputs([json, html])
     result = build_history(folder)
     if json is not None:
         write_output(json, to_json(result))
+    if html is not None:
+        from mfu_audit.render.page.history import history_page
+
+        write_output(html, history_page(result))
     if not stdout_is_taken:
         write_output("-", history_text(result))
     sys.stderr.write(notes_text(result.notes))

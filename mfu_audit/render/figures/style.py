@@ -41,7 +41,11 @@ def axis(title: str = "", **settings: Any) -> Spec:
 
 def row_axis(labels: list[str], **settings: Any) -> Spec:
     """Row i is at y = i, the first on top."""
-    ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "tickfont": {"color": INK, "size": 13}}
+    ticks: Spec = {
+        "tickvals": list(range(len(labels))),
+        "ticktext": labels,
+        "tickfont": {"color": INK, "size": 13},
+    }
     return axis(range=[len(labels) - 0.5, -0.5], showgrid=False, ticklabelstandoff=8, **ticks) | settings
 
 

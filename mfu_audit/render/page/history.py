@@ -92,7 +92,7 @@ def _attempts(history: History) -> Grid:
     rows = (
         [
             _time(attempt.start_s),
-            attempt.outcome,
+            Cell(attempt.outcome),
             _time(attempt.duration_s),
             *(
                 number(count, ",d")

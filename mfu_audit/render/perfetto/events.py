@@ -40,7 +40,8 @@ def whole_events(path: Path) -> Iterator[Event]:
 
 def _take(text: str, keep: int) -> tuple[list[Event], str]:
     """Events from the start of the text, and the rest. The last `keep` characters may hold half an event."""
-    events, start = [], 0
+    events: list[Event] = []
+    start = 0
     while True:
         start = separator.end() if (separator := _SEPARATOR.match(text, start)) else start
         if start >= len(text) - keep or text[start] == "]":
