@@ -1,0 +1,74 @@
+"""Imports run one way: a part imports only those above it, and the collector none."""
+
+import ast
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+PARTS = """collect errors model hardware trace ledger replay rules run options spill cluster workers pipeline
+    hta_bridge compare render api cli __init__ __main__""".split()  # noqa: SIM905
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+    for path in (ROOT / "mfu_audit").rglob("*.py")
+}
+
+
+def imports_of(module):
+    """Every module that this one names in an import, wherever the statement stands."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            package = module.split(".")[: -node.level] if node.level else []
+            source = ".".join([*package, *filter(None, [node.module])])
+            for name in (f"{source}.{alias.name}" for alias in node.names):
+                if name != "mfu_audit.__version__":
+                    found.add(name if {name, f"{name}.__init__"} & MODULES.keys() else source)
+    return found
+
+
+def part_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+IMPORTS = {module: imports_of(module) for module in MODULES}
+OWN_IMPORTS = {
+    module: {name for name in names if name.split(".")[0] == "mfu_audit"} for module, names in IMPORTS.items()
+}
+
+
+def test_every_part_has_its_place():
+    assert {part_of(module) for module in MODULES} <= set(PARTS)
+
+
+def test_no_part_imports_one_below_it():
+    upward = [
+        (module, name)
+        for module, names in OWN_IMPORTS.items()
+        for name in names
+        if PARTS.index(part_of(name)) > PARTS.index(part_of(module))
+    ]
+    assert upward == []
+
+
+def test_the_analysis_has_no_cycle_and_no_torch():
+    analysis = {module for module in MODULES if part_of(module) != "collect"}
+    order = TopologicalSorter({module: OWN_IMPORTS[module] & analysis for module in analysis}).static_order()
+    assert set(order) == analysis
+    assert [
+        module for module in analysis if any(name.split(".")[0] == "torch" for name in IMPORTS[module])
+    ] == []
+
+
+@pytest.mark.parametrize("statement", ["import mfu_audit", "import mfu_audit.cli.app"])
+def test_the_package_and_its_help_load_nothing_heavy(statement):
+    script = f"{statement}; import sys; print(*{{'numpy', 'pandas', 'torch', 'plotly'}} & set(sys.modules))"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT, check=True
+    )
+    assert done.stdout.strip() == ""

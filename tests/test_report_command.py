@@ -1,0 +1,220 @@
+"""mfu-audit report, as a user runs it."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from mfu_audit.cli.app import main
+from tests.drawing import GEMM, H100, Drawing, save_all
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Run(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def report(monkeypatch, capfd):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mfu-audit", "report", *map(str, arguments), "--jobs", "1"])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Run(stop.value.code, *capfd.readouterr())
+
+    return run
+
+
+def rank(number=0, world_size=2, device=H100):
+    """A step of 10 ms, 4 of them useful at an H100's peak."""
+    drawing = Drawing(number, world_size, device).step(1, 0, 10)
+    return drawing.matmul(1, 6, 10**4, 10**4, 19_788).collective(6 + number, 9)
+
+
+@pytest.fixture
+def traces(tmp_path):
+    return save_all(tmp_path / "traces", rank(0), rank(1))
+
+
+def assert_refused(run, *words):
+    assert (run.status, run.out) == (2, "")
+    [line] = run.err.splitlines()
+    assert all(str(word) in line for word in words), line
+
+
+def test_the_terminal_report_fits_a_screen(report, traces):
+    run = report(traces)
+    assert run.status == 0
+    for words in ("2 x H100", "MFU 40.0%", "useful work", "straggler wait", "Megatron-LM", "torchtitan"):
+        assert words in run.out
+    assert max(map(len, run.out.splitlines())) <= 100
+    assert "note [forward-only]" in run.err
+
+
+def test_without_communication_overlap_is_not_applicable(report, tmp_path):
+    assert "not applicable" in report(save_all(tmp_path, Drawing().step(1, 0, 5).matmul(1, 2))).out
+
+
+def test_json_on_standard_output_has_the_documented_keys(report, traces):
+    found = json.loads(report(traces, "--json", "-").out)
+    keys = """schema device world_size ranks_seen steps step_ms unprofiled_step_ms model_flops_per_rank flops_source
+        mfu mfu_max mfu_palm hfu ledger_ms details ranks findings replay_error notes"""
+    assert set(keys.split()) <= found.keys()
+    assert (found["schema"], found["mfu"]) == (1, pytest.approx(0.4))
+    assert found["ledger_ms"]["straggler_wait"] == pytest.approx(0.5)
+
+
+def test_markdown(report, traces, tmp_path):
+    assert report(traces, "--markdown", tmp_path / "report.md").status == 0
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert text.startswith("# MFU 40.0%")
+    assert "| useful work | 4.0 | 40.0% |" in text
+    assert "| straggler wait | 0.50 | 5.0% | rank 1 0.50 |" in text
+    assert "- `forward-only`: " in text
+    assert report(traces, "--markdown", "-").out == text
+
+
+def test_names_from_a_trace_stay_text(report, tmp_path):
+    name = "a|b <img src=x> [link](y) \x1b[2J\n# title"
+    save_all(
+        tmp_path, Drawing(device={"name": name}).step(1, 0, 10).kernel(1, 2, name.replace("<", ""), op=None)
+    )
+    markdown, terminal = report(tmp_path, "--markdown", "-").out, report(tmp_path)
+    assert not any(raw in markdown for raw in ("a|b", " <img", "[link](", "\x1b", "\n# title"))
+    assert "\x1b" not in terminal.out + terminal.err
+
+
+@pytest.mark.parametrize(
+    ("threshold", "status"), [("0.39", 0), ("39", 0), ("39%", 0), ("0.41", 1), ("41%", 1)]
+)
+def test_fail_under(report, traces, tmp_path, threshold, status):
+    run = report(traces, "--fail-under", threshold, "--json", tmp_path / "out.json")
+    assert run.status == status
+    assert ("is under" in run.err) == bool(status)
+    assert (tmp_path / "out.json").is_file()
+
+
+def test_fail_under_passes_at_the_threshold_itself(report, tmp_path):
+    save_all(tmp_path, Drawing().step(1, 0, 10).kernel(1, 9, GEMM, op=None))
+    for percent in (7, 29, 35, 57):
+        given = "--peak-tflops", 100, "--model-flops", percent * 1e10
+        assert report(tmp_path, *given, "--fail-under", percent).status == 0
+
+
+@pytest.mark.parametrize(("threshold", "status"), [(0.39, 0), (0.5, 2), (0.71, 1)])
+def test_fail_under_inside_a_range_asks_for_the_flops(report, tmp_path, threshold, status):
+    save_all(
+        tmp_path, Drawing().step(1, 0, 10).matmul(1, 6, 10**4, 10**4, 19_788).kernel(6, 9, GEMM, op=None)
+    )
+    run = report(tmp_path, "--fail-under", threshold)
+    assert "MFU 40.0% to 70.0%" in run.out
+    assert run.status == status
+    assert ("cannot be checked" in run.err) == (status == 2)
+
+
+@pytest.mark.parametrize(
+    ("drawing", "remedy"),
+    [
+        (rank(device={"name": "Z900"}), "--peak-tflops"),
+        (Drawing().step(1, 0, 10).kernel(1, 2, GEMM, op=None), "--model-flops"),
+        (Drawing().step(1, 0, 10).call("cudaLaunchKernel", 1, 2), "no kernels"),
+    ],
+)
+def test_fail_under_never_passes_on_an_unknown_mfu(report, tmp_path, drawing, remedy):
+    run = report(save_all(tmp_path, drawing), "--fail-under", 0.01)
+    assert run.status == 2
+    assert remedy in run.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("--fail-under", "high"),
+        ("--fail-under", "140"),
+        ("--peak-tflops", "0"),
+        ("--model-flops", "nan"),
+        ("--tokens", "5"),
+        ("--comm-kernel", "("),
+    ],
+)
+def test_unusable_arguments(report, traces, arguments):
+    assert_refused(report(traces, *arguments), arguments[0])
+
+
+def test_a_missing_path_and_an_empty_folder(report, tmp_path):
+    assert_refused(report(tmp_path / "gone"), "gone", "no such file")
+    assert_refused(report(tmp_path / ("long" * 100)), "longlong")
+    assert_refused(report(tmp_path), tmp_path, "no trace")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.json", b'{"hidden_size": 8}'),
+        ("empty.json", b""),
+        ("weights.pt", b"PK\3\4\xff\xfe"),
+        (
+            "browser.json",
+            b'{"traceEvents": [{"ph": "X", "cat": "blink", "name": "Paint", "ts": 1, "dur": 2}]}',
+        ),
+        ("no-events.json", b'{"traceEvents": []}'),
+        ("text.json.gz", gzip.compress(b"hello")),
+    ],
+)
+def test_a_file_that_is_no_trace(report, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert_refused(report(tmp_path / name), name, "not a torch.profiler trace")
+    assert_refused(report(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "cause"),
+    [
+        ("b.json", rank(1, world_size=4), "world sizes are 2 and 4"),
+        ("b.json", Drawing().step(1, 0, 10).matmul(1, 2), "world sizes"),
+        ("b.json", rank(1, device={"name": "NVIDIA A100-SXM4-80GB"}), "A100"),
+        ("b.json", Drawing(1, 2, device=None).step(1, 0, 10).op("aten::mm", 1, 2), "CPU"),
+        ("later/b.json", Drawing(0, 2, clock_ms=9e6).step(1, 0, 10).matmul(1, 2), "both are rank 0"),
+    ],
+)
+def test_traces_of_two_jobs(report, tmp_path, name, other, cause):
+    rank(0).save(tmp_path / "a.json")
+    other.save(tmp_path / name)
+    assert_refused(report(tmp_path), "a.json", name, "two different jobs", cause)
+
+
+def test_two_jobs_of_one_size_on_one_device(report, tmp_path):
+    models = [rank(0), rank(1)]
+    for drawing in models:
+        for index in range(20):
+            drawing.op(f"aten::model{drawing.rank}_op{index}", 9 + index / 100, 9.005 + index / 100)
+    assert_refused(report(save_all(tmp_path / "models", *models)), "different operators")
+    paces = [Drawing(number, 2) for number in range(2)]
+    for drawing, step_ms in zip(paces, (10, 50), strict=True):
+        for step in range(3):
+            drawing.step(step, step * step_ms, (step + 1) * step_ms).collective(
+                step * step_ms + 1, step * step_ms + 2
+            )
+    assert_refused(report(save_all(tmp_path / "paces", *paces)), "5.0 times as long")
+
+
+def test_an_output_never_overwrites_a_trace(report, traces):
+    before = (traces / "rank0.trace.json").read_bytes()
+    assert_refused(report(traces, "--json", traces / "rank0.trace.json"), "rank0.trace.json")
+    assert (traces / "rank0.trace.json").read_bytes() == before
+
+
+def test_it_runs_without_torch_and_alike_in_worker_processes(report, traces):
+    script = "import sys; sys.modules['torch'] = None; from mfu_audit.cli.app import main; main()"
+    command = [sys.executable, "-c", script, "report", traces, "--json", "-", "--jobs", "2"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == report(traces, "--json", "-").out
