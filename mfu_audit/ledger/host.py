@@ -38,6 +38,7 @@ class Block(IntEnum):
     full_queue = auto()
     profiler = auto()
     gloo = auto()
+    unrecorded = auto()
 
 
 STALL_NS = 3_000_000
@@ -48,6 +49,7 @@ _SKEW_NS = 5_000
 # A launch blocks only once about a thousand are queued; lost records make the count come out lower.
 _FULL_QUEUE = 400
 _SLOW_LAUNCH_NS = 30_000
+_SILENCE_NS = 500_000
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,7 @@ def build_host(tree: Tree, activity: Activity, work: Work, training: Mask, exten
     if not len(computing):
         busy.append(tree.spans(is_top))
     found = [_device_waits(tree, activity, work, is_runtime, outermost), _gloo_waits(tree, activity, busy)]
-    columns = [np.concatenate(column) for column in zip(*found, strict=True)]
-    order = np.argsort(columns[1], kind="stable")
-    waits = Waits(*(column[order] for column in columns))
+    waits = _joined(found)
     layers = [
         Layer(*work.spans.take(computing), Doing.compute, computing),
         Layer(*waits.blocked(work), Doing.blocked, waits.name),
@@ -108,6 +108,8 @@ def build_host(tree: Tree, activity: Activity, work: Work, training: Mask, exten
         layer((is_top & (not len(computing))) | (is_runtime & (outermost < 0)), Doing.launch),
     ]
     pieces = paint(extent, layers, Doing.python)
+    if not len(computing):
+        waits = _joined([tuple(vars(waits).values()), _unrecorded_waits(work, pieces, len(tree.names) - 1)])
     dur_ns = pieces.end_ns - pieces.start_ns
     stalls = np.flatnonzero((pieces.label == Doing.python) & (dur_ns >= STALL_NS))
     pieces.label[stalls] = Doing.stall
@@ -117,6 +119,34 @@ def build_host(tree: Tree, activity: Activity, work: Work, training: Mask, exten
         around = tree.at(np.full(len(stalls), thread), middle_ns)
         pieces.source[stalls[around >= 0]] = tree.name[around[around >= 0]]
     return Host(pieces, waits, [name[:200] for name in tree.names])
+
+
+def _joined(found: list[tuple[Ints, ...]]) -> Waits:
+    columns = [np.concatenate(column) for column in zip(*found, strict=True)]
+    order = np.argsort(columns[1], kind="stable")
+    return Waits(*(column[order] for column in columns))
+
+
+def _unrecorded_waits(work: Work, pieces: Painted, no_name: int) -> tuple[Ints, ...]:
+    """A silence that ends just as a stream runs dry was a wait, such as polling. Relabels those pieces."""
+    quiet = np.flatnonzero((pieces.label == Doing.python) & (pieces.end_ns - pieces.start_ns >= _SILENCE_NS))
+    by_end = np.flatnonzero(work.stream > ON_HOST)
+    by_end = by_end[np.argsort(work.end_ns[by_end], kind="stable")]
+    if not len(by_end):
+        return (by_end,) * 5
+    start_ns, end_ns = pieces.start_ns[quiet], pieces.end_ns[quiet]
+    near_ns = np.minimum((end_ns - start_ns) // 25, 100_000)
+    # Work launched after the silence may be over by then too, so try the last few.
+    latest = np.searchsorted(work.end_ns[by_end], end_ns + near_ns, "right")
+    row, next_ns = np.full(len(quiet), -1), _next_launch_ns(work)
+    for back in (3, 2, 1):
+        found = by_end[(latest - back).clip(0)]
+        fits = (work.launch_ns[found] <= start_ns) & (next_ns[found] >= end_ns)
+        row = np.where(fits & (np.abs(work.end_ns[found] - end_ns) <= near_ns), found, row)
+    quiet, row = quiet[row >= 0], row[row >= 0]
+    pieces.label[quiet] = Doing.blocked
+    why, name = np.full(len(row), Block.unrecorded), np.full(len(row), no_name)
+    return pieces.start_ns[quiet], pieces.end_ns[quiet], row, why, name
 
 
 def _profiler_overhead(tree: Tree) -> Mask:

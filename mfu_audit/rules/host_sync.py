@@ -3,14 +3,19 @@
 Fires when: the host blocks in `.item()`, `nonzero`, a copy to the host or a synchronize. The wait itself
 costs nothing; the replay counts the gap after it.
 
-The gain assumes: all such syncs, and blocking uploads with them, are gone.
+The gain assumes: all such syncs, and blocking uploads with them, are gone. A loader, a collection, a save
+or a slow rank that this would hide is not counted here.
 """
 
-from mfu_audit.ledger.host import Block
+from mfu_audit.ledger.host import Block, Doing
 from mfu_audit.model import Cause
 from mfu_audit.replay.edits import Change
 from mfu_audit.rules.facts import Facts, ms, times
 from mfu_audit.rules.rule import Proposal, Rule
+
+# Without a sync the host would make these pauses behind the device's work, but they have fixes of their own.
+NO_PAUSES = (Change(host=dict.fromkeys((Doing.dataloader, Doing.gc, Doing.checkpoint), 0.0)),)
+LATE_RANKS = ("slow-rank", "rotating-straggler")
 
 
 def detect(facts: Facts) -> Proposal | None:
@@ -32,6 +37,8 @@ def detect(facts: Facts) -> Proposal | None:
         price="logs and checks arrive later; shapes that depend on data need padding.",
         lost_ns=idle_ns,
         edit=(Change(unblocked=(Block.sync, Block.pageable_copy)),),
+        granted=NO_PAUSES,
+        yields_to=LATE_RANKS,
         place=facts.place(Cause.host_overhead, "sync"),
     )
 

@@ -43,12 +43,8 @@ class Lateness:
 def find_lateness(facts: Facts) -> list[Lateness]:
     """Empty unless two or more ranks have the same steps and some rank waits."""
     ranks = [facts.totals.ranks[rank] for rank in facts.ranks]
-    waited_ns = facts.totals.cause_ns(Cause.straggler_wait) + facts.totals.cause_ns(Cause.pipeline_bubble)
-    if (
-        len(ranks) < 2
-        or any(found.steps != ranks[0].steps for found in ranks)
-        or not facts.matters(waited_ns)
-    ):
+    waits = facts.job.stages.pipeline or facts.matters(facts.totals.cause_ns(Cause.straggler_wait))
+    if len(ranks) < 2 or any(found.steps != ranks[0].steps for found in ranks) or not waits:
         return []
     host_ns = np.array([found.host_ns for found in ranks])
     idle_ns = np.array([found.ledger_ns[:, Cause.host_overhead] for found in ranks], float)

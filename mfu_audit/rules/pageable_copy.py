@@ -11,6 +11,7 @@ from mfu_audit.ledger.work import PAGEABLE
 from mfu_audit.model import Cause
 from mfu_audit.replay.edits import Change
 from mfu_audit.rules.facts import Facts, ms, times
+from mfu_audit.rules.host_sync import LATE_RANKS, NO_PAUSES
 from mfu_audit.rules.rule import Proposal, Rule
 
 
@@ -31,6 +32,8 @@ def detect(facts: Facts) -> Proposal | None:
         price="page-locked host memory; a buffer must not change before its copy is done.",
         lost_ns=copy_ns + min(waited_ns, facts.detail_ns(Cause.host_overhead, "sync")),
         edit=(Change(ops=dict.fromkeys(copies, 0.5), unblocked=(Block.pageable_copy,)),),
+        granted=NO_PAUSES,
+        yields_to=LATE_RANKS,
         place=facts.place_of(copies) or facts.place(Cause.host_overhead, "sync"),
     )
 

@@ -4,6 +4,7 @@ Fires when: in the median rank and step, a few long stretches (3 ms outside any 
 inside one on a GPU job's host) take 3% of the step.
 
 The gain assumes: that work leaves the training thread. The trace cannot show whether it can.
+What removing a sync would hide is `host-sync`'s.
 """
 
 import statistics
@@ -37,6 +38,7 @@ def detect(facts: Facts) -> Proposal | None:
             Change(host={Doing.stall: max(0.0, 1 - stall_ns / own_ns)}, ranks=frozenset([rank]))
             for rank, own_ns in zip(facts.ranks, facts.host_ns(Doing.stall).clip(1).tolist(), strict=True)
         ),
+        yields_to=("host-sync",),
         place=facts.place(Cause.host_overhead, "python", ranks=[typical]),
     )
 

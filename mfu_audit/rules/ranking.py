@@ -49,12 +49,14 @@ def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
     outcomes = [(rule, rule.detect(facts)) for rule in RULES if is_whole or rule.cause != Cause.host_overhead]
     notes = [outcome for _, outcome in outcomes if isinstance(outcome, Note)]
     proposed = [(rule, outcome) for rule, outcome in outcomes if isinstance(outcome, Proposal)]
-    unedited_ns, *edited_ns = replayer.steps_ns([(), *(proposal.edit for _, proposal in proposed)])
+    edits = {rule.id: proposal.edit for rule, proposal in proposed}
+    pairs = [(sum((edits.get(rule, ()) for rule in p.yields_to), p.granted), p.edit) for _, p in proposed]
+    unedited_ns, gains_ns = _gains(replayer, (), pairs)
     real_ns = min(facts.step_ns, (report.unprofiled_step_ms or math.inf) * NS_PER_MS)
-    scale = _scale(unedited_ns, real_ns, [unedited_ns - step_ns for step_ns in edited_ns])
+    scale = _scale(unedited_ns, real_ns, gains_ns)
     judged = [
-        _Judged(rule, proposal, max(0.0, proposal.simulated_gain_ns or scale * (unedited_ns - step_ns)))
-        for (rule, proposal), step_ns in zip(proposed, edited_ns, strict=True)
+        _Judged(rule, proposal, max(0.0, proposal.simulated_gain_ns or scale * gain_ns))
+        for (rule, proposal), gain_ns in zip(proposed, gains_ns, strict=True)
     ]
     covered = {rule for found in judged if found.is_worthwhile(real_ns) for rule in found.proposal.covers}
     judged = sorted(
@@ -76,6 +78,16 @@ def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
     return Advice(findings, combined, replayer.error, notes + _replay_notes(facts, replayer.error))
 
 
+def _gains(replayer: Replayer, reference: Edit, pairs: list[tuple[Edit, Edit]]) -> tuple[float, list[float]]:
+    """The step under the reference edit, and what the second edit of each pair gains on top of the first."""
+    runs, columns = [reference], []
+    for first, then in pairs:
+        runs += [first] * (first not in runs) + [first + then]
+        columns.append((runs.index(first), len(runs) - 1))
+    steps_ns = replayer.steps_ns(runs)
+    return steps_ns[0], [steps_ns[without] - steps_ns[with_it] for without, with_it in columns]
+
+
 def _scale(unedited_ns: float, real_ns: float, gains_ns: list[float]) -> float:
     """A short capture can outrun its own steady pace by using up the host's lead. That part is no gain."""
     best_ns = max(gains_ns, default=0.0)
@@ -90,12 +102,11 @@ def _look_behind(top: list[_Judged], judged: list[_Judged], replayer: Replayer) 
         if found is not top[0] and found.proposal.edit and found.gain_ns < found.proposal.lost_ns / 4
     ]
     first, together = top[0].proposal.edit, _joined(top)
-    edits = [first, together]
+    pairs = []
     for found in hidden:
-        edits += [first + found.proposal.edit, together + found.proposal.edit]
-    first_ns, together_ns, *steps_ns = replayer.steps_ns(edits)
-    for found, with_first_ns, with_all_ns in zip(hidden, steps_ns[::2], steps_ns[1::2], strict=True):
-        after_first_ns, after_all_ns = first_ns - with_first_ns, together_ns - with_all_ns
+        pairs += [(fixed + found.proposal.granted, found.proposal.edit) for fixed in (first, together)]
+    together_ns, gains_ns = _gains(replayer, together, pairs)
+    for found, after_first_ns, after_all_ns in zip(hidden, gains_ns[::2], gains_ns[1::2], strict=True):
         needs_all = after_all_ns > 2 * after_first_ns
         later_ns = after_all_ns if needs_all else after_first_ns
         if later_ns >= max(_WORTHWHILE * together_ns, 2 * found.gain_ns):

@@ -24,6 +24,9 @@ class Proposal:
     place: Place | None = None
     # Rules that would report the same root cause again.
     covers: tuple[str, ...] = ()
+    # Losses that this fix would only hide, as an edit and as rules. Its gain is what is left without them.
+    granted: Edit = ()
+    yields_to: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Fires when: in two steps of three, a rank spends longer than its peers in one ac
 dispatch, the allocator or a long pause. In a pipeline, its peers are the ranks of the same stage.
 
 The gain assumes: that rank takes as long as its peers in that activity, and nothing else changes.
+Slow compute in a pipeline is judged by the pipeline simulator.
 """
 
 import statistics
@@ -15,6 +16,7 @@ from mfu_audit.model import Cause, Floats, number_ranges
 from mfu_audit.rules.facts import Facts, ms
 from mfu_audit.rules.lateness import Lateness, find_lateness
 from mfu_audit.rules.loaders import loader_fix
+from mfu_audit.rules.pipelines import find_pipeline
 from mfu_audit.rules.rule import Proposal, Rule
 
 _COVERS = {"dataloader": "dataloader-stall", "allocator": "allocator-stall", "compute": "stage-imbalance"}
@@ -48,13 +50,17 @@ def detect(facts: Facts) -> Proposal | None:
     )
     if late.activity == "dataloader" and not is_alone:
         return None
+    factors = {facts.ranks[index]: float(usual_ns[index] / own_ns[index]) for index in rows}
+    edit = tuple(late.change(rank, factor) for rank, factor in factors.items())
+    simulated_ns = _in_pipeline_ns(facts, late, row) if late.activity == "compute" else None
     return Proposal(
         title=f"{who} {doing} {ms(own_ns[row] - usual_ns[row])} a step longer than its peers",
         evidence=f"It takes {ms(own_ns[row])} where they take {ms(usual_ns[row])}, {seen}. {why}".strip(),
         fix=fix,
         price="host memory and cores for the workers." if late.activity == "dataloader" else "none.",
         lost_ns=caused_ns or float(steady_ns.max()),
-        edit=tuple(late.change(facts.ranks[index], usual_ns[index] / own_ns[index]) for index in rows),
+        edit=edit if simulated_ns is None else (),
+        simulated_gain_ns=simulated_ns,
         ranks=ranks,
         place=facts.place(
             Cause.straggler_wait if late.activity == "compute" else Cause.host_overhead,
@@ -62,6 +68,20 @@ def detect(facts: Facts) -> Proposal | None:
         ),
         covers=(_COVERS[late.activity],) if is_alone and late.activity in _COVERS else (),
     )
+
+
+def _in_pipeline_ns(facts: Facts, late: Lateness, row: int) -> float | None:
+    """All replicas keep the pace of the slowest pipeline, even where the trace lacks what ties them."""
+    if (pipeline := find_pipeline(facts)) is None:
+        return None
+    is_stage = np.array([facts.ranks[row] in ranks for ranks in pipeline.stage_ranks])
+    slow_ns, fixed_ns = (
+        pipeline.makespan_ns(
+            pipeline.microbatches, np.where(is_stage, time_ns[row].mean(), pipeline.compute_ns)
+        )
+        for time_ns in (late.own_ns, late.usual_ns)
+    )
+    return min(slow_ns - fixed_ns, facts.step_ns - float(late.usual_ns[row].mean()))
 
 
 def _steady_ns(late: Lateness) -> Floats:

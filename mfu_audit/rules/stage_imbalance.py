@@ -44,7 +44,7 @@ def detect(facts: Facts) -> Proposal | None:
         fix=fix,
         price="the lighter stages hold more weights and activations.",
         lost_ns=float(compute_ns[heaviest]) - mean_ns,
-        simulated_gain_ns=min(max(0.0, gain_ns), facts.totals.cause_ns(Cause.pipeline_bubble)),
+        simulated_gain_ns=min(max(0.0, gain_ns), facts.step_ns - mean_ns),
         ranks=tuple(pipeline.stage_ranks[heaviest]),
         place=facts.place(Cause.pipeline_bubble, ranks=pipeline.stage_ranks[lightest]),
     )

@@ -1,0 +1,32 @@
+"""Writes docs/rules.md from the rules' own files: python docs/make_rules_page.py"""
+
+import sys
+from pathlib import Path
+
+from mfu_audit.render.palette import TITLES
+from mfu_audit.render.phrases import BASES
+from mfu_audit.rules.catalog import RULES
+
+PAGE = Path(__file__).with_name("rules.md")
+INTRO = """# Rules
+
+Each finding comes from one rule. [Predicted gains](gains.md) explains the replay behind every gain, and
+what "checked" means. `python docs/make_rules_page.py` makes this page from the files in `mfu_audit/rules/`.
+"""
+
+
+def page() -> str:
+    blocks, cause = [INTRO.strip()], None
+    for rule in RULES:
+        if rule.cause != cause:
+            cause = rule.cause
+            blocks.append(f"## {TITLES[cause.name].capitalize()}")
+        why, *rest = sys.modules[rule.detect.__module__].__doc__.strip().split("\n\n")
+        points = [*rest, f"Basis: {BASES[rule.basis]} (`{rule.basis}`)."]
+        bullets = "\n".join(f"- {' '.join(point.split())}" for point in points)
+        blocks += [f"### `{rule.id}`", " ".join(why.split()), bullets]
+    return "\n\n".join(blocks) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

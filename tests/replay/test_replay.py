@@ -1,0 +1,117 @@
+"""The collapsed replay against a plain event simulation of the same program, edited and not."""
+
+import pickle
+import random
+
+import pytest
+from pytest import approx
+
+from mfu_audit.ledger.host import Block, Doing
+from mfu_audit.options import Options
+from mfu_audit.pipeline import audit_traces
+from mfu_audit.replay.collapse import collapse
+from mfu_audit.replay.edits import Change, for_rank
+from mfu_audit.replay.replayer import Replayer
+from tests.drawing import report_of, save_all
+from tests.rules.jobs import Step
+
+
+def run_program(program, world_size, compute=1.0, loader=1.0, syncs=True):
+    """Draws three steps. Returns the drawings, and how long the last step took."""
+    steps = [Step(rank=rank, world_size=world_size, clock_ms=1e6 + 31 * rank) for rank in range(world_size)]
+    ends_ms = []
+    for index in range(3):
+        steps = [step.next() for step in steps] if index else steps
+        for action, by_rank in program:
+            until = max(max(step.device, step.host + 0.005) for step in steps) + by_rank[0]
+            for step, ms in zip(steps, by_rank, strict=True):
+                if action == "kernel":
+                    step.kernel(ms * compute)
+                elif action == "load":
+                    step.pause(ms * loader, "mfu_audit::dataloader")
+                elif action == "collective":
+                    step.collective(0, until=until).kernel(0.5 * compute)
+                elif syncs:
+                    step.sync()
+        ends_ms.append(max(steps[0].host, steps[0].device))
+    return [step.end() for step in steps], ends_ms[2] - ends_ms[1]
+
+
+def replayer_of(folder, drawings):
+    result = audit_traces(save_all(folder, *drawings), Options(jobs=1, keep_first_step=True))
+    job = result.job
+
+    def collapse_all(what_ifs):
+        for member, plan, keys in zip(job.members, job.plans, job.keys, strict=True):
+            own = [(for_rank(edit, plan.rank), baseline) for edit, baseline in what_ifs]
+            yield collapse(pickle.loads(result.spill[member.source]), plan, keys, own)
+
+    return Replayer(job, collapse_all)
+
+
+def random_program(rng, world_size):
+    actions = [
+        "kernel",
+        *rng.choices(["kernel", "load", "collective", "sync"], [4, 2, 2, 1], k=12),
+        "collective",
+    ]
+    return [(action, [rng.uniform(1, 9) for _ in range(world_size)]) for action in actions]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_an_edit_predicts_the_edited_program(tmp_path, seed):
+    rng = random.Random(seed)
+    world_size = rng.choice([1, 2, 3])
+    program = random_program(rng, world_size)
+    compute, loader = rng.uniform(0.2, 1), rng.uniform(0, 1)
+    drawings, step_ms = run_program(program, world_size)
+    replayer = replayer_of(tmp_path, drawings)
+    edit = (Change(compute=compute, host={Doing.dataloader: loader}),)
+    unedited_ns, edited_ns = replayer.steps_ns([(), edit])
+    assert replayer.error < 0.002
+    assert unedited_ns / 1e6 == approx(step_ms, rel=0.005)
+    assert edited_ns / 1e6 == approx(run_program(program, world_size, compute, loader)[1], rel=0.01)
+
+
+def test_without_syncs_the_slower_of_host_and_device_sets_the_pace(tmp_path):
+    program = [("load", [7]), ("kernel", [5]), ("sync", [0]), ("load", [1]), ("kernel", [4])]
+    replayer = replayer_of(tmp_path, run_program(program, 1)[0])
+    free = Change(unblocked=(Block.sync, Block.profiler))
+    steps_ns = replayer.steps_ns([(), (free,), (free, Change(compute=0.5))])
+    assert [step_ns / 1e6 for step_ns in steps_ns] == approx([17, 9, 8], abs=0.1)
+
+
+def test_a_delay_that_nothing_explains_shows_as_error_and_is_no_gain(tmp_path):
+    step = Step().work(10)
+    step.device += 10
+    report = report_of(tmp_path, step.work(20).sync().work(10).end(sync=False))
+    assert report["replay_error"] == approx(0.2, abs=0.01)
+    assert report["findings"] == []
+    assert "replay-inexact" in {note["code"] for note in report["notes"]}
+
+
+def test_ranks_that_seem_to_wait_for_each_other_in_a_circle_still_replay(tmp_path):
+    steps = [Step(rank=rank, world_size=2).work(5) for rank in range(2)]
+    steps[0].collective(1, elements=1).collective(1, elements=2)
+    steps[1].collective(1, elements=2).collective(1, elements=1)
+    assert report_of(tmp_path, *(step.work(5).end() for step in steps))["replay_error"] < 0.15
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_compute_still_waits_for_a_collective_that_had_finished_in_time(tmp_path, recorded):
+    """The 10 ms matmul hides an 8 ms all-reduce, so making it three times faster gains only 2 ms."""
+    step = Step(rank=0, world_size=2).work(1)
+    step.drawing.collective(step.device, step.device + 8, at=step.host)
+    step.pause(0.01).matmul(10, dtype="float", name="ampere_sgemm_128x64_nn")
+    step.drawing.call("cudaStreamWaitEvent", step.host, step.host + 0.001, correlation=9000)
+    if recorded:
+        args = {
+            "correlation": 9000,
+            "stream": 7,
+            "wait_on_stream": 20,
+            "wait_on_cuda_event_record_corr_id": -1,
+        }
+        step.drawing.event("cuda_sync", "Stream Wait Event", step.host, step.host, pid=0, tid=7, args=args)
+    report = report_of(tmp_path, step.pause(0.01).work(5).end())
+    assert report["findings"][0]["gain_ms"] == approx(2, abs=0.05)
+    assert ("stream-waits-inferred" in {note["code"] for note in report["notes"]}) != recorded
