@@ -123,7 +123,8 @@ def _spikes(attempt: Attempt, steps: NDArray[np.int64], norms: Floats) -> tuple[
             _Spike(process, int(steps[column]), math.exp(above[column]))
             for column in np.flatnonzero(above > math.log(SPIKE_RATIO))
         ]
-    clearly_shared = np.isinf(peer) | (peer > usual + math.log(SPIKE_RATIO))
+    is_first = steps == attempt.steps_before + 1  # often far above the next, and no spike
+    clearly_shared = np.isinf(peer) | ((peer > usual + math.log(SPIKE_RATIO)) & ~is_first)
     return sorted(spikes, key=lambda spike: spike.step), steps[clearly_shared].tolist()
 
 
