@@ -45,6 +45,7 @@ def _dtype_name(spelling: str) -> str:
     return _DTYPES.get(name, "")
 
 
+@lru_cache(64)
 def dtype_bytes(dtype: str) -> int:
     """0 where the dtype is unknown."""
     bits = re.search(r"\d+", dtype)
@@ -85,6 +86,8 @@ def _shape(sizes: list[Any]) -> tuple[int, ...]:
 
 
 def _whole(value: object) -> int:
+    if value is None:
+        return -1
     if type(value) is int:
         return value if 0 <= value < 10**15 else -1
     return int(str(value)) if re.fullmatch(r"[0-9]{1,15}", str(value)) else -1

@@ -27,6 +27,7 @@ _TELLING_FRAME = re.compile(
 _OTHER_ACCELERATOR = re.compile(r"(mtia|xpu|hpu|npu|mlu|musa|xla|tpu|mps|glow|privateuse1)(_|$)")
 
 
+@lru_cache(1 << 14)
 def categorize(category: str, name: str) -> Category | None:
     """None for what is neither work nor a cause of waiting, such as a label's echo on the device."""
     category = category.lower()
