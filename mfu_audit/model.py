@@ -16,7 +16,7 @@ Mask = NDArray[Any]
 
 SCHEMA = 1
 NS_PER_MS = 1e6
-# Above this share of unrated time, the MFU is given as a range.
+# With more unrated time than this share of the step, or than useful time, the MFU is given as a range.
 UNRATED_LIMIT = 0.10
 
 
@@ -172,7 +172,8 @@ class Report(Struct, frozen=True, kw_only=True):
 
     @property
     def mfu_is_range(self) -> bool:
-        return self.mfu is not None and self.ledger_ms["unrated_compute"] > UNRATED_LIMIT * self.step_ms
+        limit_ms = min(UNRATED_LIMIT * self.step_ms, self.ledger_ms["useful"])
+        return self.mfu is not None and self.ledger_ms["unrated_compute"] > limit_ms
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ class Summary:
     device: DeviceProperties | None
     device_count: int
     has_kernels: bool
+    has_launches: bool
     has_operators: bool
     other_accelerator: str | None
     untimed_events: int
@@ -169,6 +170,7 @@ def reduce_trace(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, Ca
         device=properties if is_gpu else None,
         device_count=device_count,
         has_kernels=device is not None,
+        has_launches=bool((activity.launch >= 0).any()),
         has_operators=bool(tree.has(Role.OPERATOR, Role.HEAVY).any()),
         other_accelerator=trace.other_accelerator,
         untimed_events=trace.untimed_events,

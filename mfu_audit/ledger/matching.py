@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mfu_audit.ledger.blame import root_causes
 from mfu_audit.ledger.groups import OPERATIONS, POINT_TO_POINT, ROLES, UNEVEN
 from mfu_audit.ledger.intervals import distinct_rows, ordinals
 from mfu_audit.ledger.ranks import Member
@@ -67,6 +68,10 @@ def match_legs(members: list[Member], selection: Selection, stages: Stages, worl
     _match_collectives(table, np.flatnonzero(~is_p2p & (table.step >= 0)), split, seen, stages, world_size)
     is_gloo = not members[0].summary.is_gpu
     _match_sends(table, np.flatnonzero(is_p2p), split, is_gloo)
+    waited = np.flatnonzero((split.late >= 0) & (table.dur_ns > split.transfer_ns))
+    if len(table.groups) > 1:
+        columns = table.rank, table.step, table.group, split.late, table.dur_ns - split.transfer_ns
+        split.late[waited] = root_causes(table.groups, *(column[waited] for column in columns))
     edges = np.cumsum([len(member.summary.legs.row) for member in members])[:-1]
     return [Split(*parts) for parts in zip(*(np.split(c, edges) for c in vars(split).values()), strict=True)]
 

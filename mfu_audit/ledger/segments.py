@@ -20,6 +20,7 @@ _HOST_DETAILS = {
     Doing.blocked: "sync",
     Doing.compute: "python",
 }
+_LAUNCH_LATENCY_NS = 50_000
 _NAMED_HOST_CAUSES = (Doing.gc, Doing.checkpoint, Doing.dataloader, Doing.profiler, Doing.allocator)
 
 
@@ -61,8 +62,9 @@ def build_segments(capture: Capture, plan: Plan) -> Segments:
             ["copy" * (op.kind == kinds.DEVICE_COPY) for op in work.ops],
         ),
         Layer(*capture.unrecorded, labels[Cause.unrated_compute, "lost by the profiler"]),
-        _already_launched(work, labels),
+        _already_launched(work, labels, "launch", _LAUNCH_LATENCY_NS),
         *([] if is_cpu else named_host),
+        _already_launched(work, labels, "queued", int(windows.end_ns[-1])),
         *idle,
     ]
     painted = paint(windows, layers, labels[Cause.host_overhead, "python"])
@@ -195,11 +197,11 @@ def _communication_layers(capture: Capture, plan: Plan, labels: Labels) -> list[
     ]
 
 
-def _already_launched(work: Work, labels: Labels) -> Layer:
-    """The short gap before work that is already queued is the device's own, whatever the host does then."""
+def _already_launched(work: Work, labels: Labels, detail: str, most_ns: int) -> Layer:
+    """The gap before work that is already queued is the device's own, whatever the host does then."""
     rows = np.flatnonzero(work.stream > ON_HOST)
-    since_ns = np.maximum(work.launched_ns[rows], work.start_ns[rows] - 50_000)
-    return Layer(since_ns, work.start_ns[rows], labels[Cause.host_overhead, "launch"], rows)
+    since_ns = np.maximum(work.launched_ns[rows], work.start_ns[rows] - most_ns)
+    return Layer(since_ns, work.start_ns[rows], labels[Cause.host_overhead, detail], rows)
 
 
 def _host_layers(capture: Capture, labels: Labels) -> tuple[list[Layer], list[Layer]]:

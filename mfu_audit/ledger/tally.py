@@ -11,6 +11,7 @@ from mfu_audit.ledger.capture import Capture
 from mfu_audit.ledger.host import Block, Doing
 from mfu_audit.ledger.intervals import Spans, containing, covered_ns, sum_by, union
 from mfu_audit.ledger.job import Plan
+from mfu_audit.ledger.legs import UNORDERED
 from mfu_audit.ledger.segments import build_segments
 from mfu_audit.ledger.work import Op
 from mfu_audit.model import NS_PER_MS, Cause, Floats, Ints, Mask, Place
@@ -41,6 +42,7 @@ class Tally:
     # The Op of each chosen leg, as an index into `leg_ops`.
     leg_op: Ints
     leg_ops: dict[int, Op]
+    leg_dur_ns: Ints
     leg_exposed_ns: Floats
     comm_ns: int
     hidden_comm_ns: int
@@ -63,7 +65,8 @@ def tally_capture(capture: Capture, plan: Plan) -> Tally:
     ]
     exposed_ns = sum_by(painted.source[is_exposed], dur_ns[is_exposed], len(work.op) + 1)
     legs_per_row = np.bincount(legs.row[legs.row >= 0], minlength=len(work.op) + 1).clip(1)
-    comm = union(work.spans.take(chosen & work.where([op.kind == kinds.COMMUNICATION for op in work.ops])))
+    active = _active_spans(capture, plan)
+    comm = union(active.take(chosen & work.where([op.kind == kinds.COMMUNICATION for op in work.ops])))
     compute = union(work.spans.take(work.where([op.is_compute for op in work.ops])))
     host_ns, longest = _host_time(capture, host_windows)
     stalls_ns = capture.host.pieces.start_ns[capture.host.pieces.label == Doing.stall]
@@ -86,10 +89,22 @@ def tally_capture(capture: Capture, plan: Plan) -> Tally:
         leg_op=work.op[legs.row[chosen_legs]],
         leg_ops={index: op for index, op in enumerate(work.ops) if op.kind == kinds.COMMUNICATION},
         chosen_legs=chosen_legs,
+        leg_dur_ns=np.append(active.end_ns - active.start_ns, 0)[legs.row],
         leg_exposed_ns=(exposed_ns / legs_per_row)[legs.row],
         comm_ns=int((comm.end_ns - comm.start_ns).sum()),
         hidden_comm_ns=int(covered_ns(comm, compute).sum()),
     )
+
+
+def _active_spans(capture: Capture, plan: Plan) -> Spans:
+    """gloo's sends stay open while the thread works on. They count while it waits, or while they transfer."""
+    work, rows, waits = capture.work, capture.legs.row, capture.host.waits
+    blocked_ns = work.end_ns.copy()
+    blocked_ns[waits.row] = waits.start_ns
+    is_open = (rows >= 0) & (np.append(work.stream, 0)[rows] == UNORDERED)
+    rows, start_ns = rows[is_open], work.start_ns.copy()
+    start_ns[rows] = np.minimum(blocked_ns[rows], work.end_ns[rows] - plan.split.transfer_ns[is_open])
+    return Spans(start_ns, work.end_ns)
 
 
 def _places(

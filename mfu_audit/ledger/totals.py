@@ -36,8 +36,6 @@ class Totals:
     details_ns: dict[tuple[Cause, str], float] = field(default_factory=lambda: defaultdict(float))
     ops: dict[Op, Floats] = field(default_factory=lambda: defaultdict(lambda: np.zeros(3)))
     waits: dict[tuple[Block, str], Floats] = field(default_factory=lambda: defaultdict(lambda: np.zeros(2)))
-    # The wait for each late rank in each step, summed over the ranks that waited.
-    caused_ns: dict[tuple[int, StepKey], int] = field(default_factory=lambda: defaultdict(int))
     traffic: Traffic = field(default_factory=Traffic)
     op_places: dict[Op, Place] = field(default_factory=dict)
     stalls: float = 0.0
@@ -74,9 +72,6 @@ def add_up(job: Job, tallies: Iterable[Tally]) -> Totals:
             ledger_ns[:, cause] += column
             rank.details_ns[cause, detail] += time_ns
             totals.details_ns[cause, detail] += weight * time_ns
-            if cause == Cause.straggler_wait and detail.startswith("rank "):
-                for key, waited_ns in zip(keys, column.tolist(), strict=True):
-                    totals.caused_ns[int(detail[5:]), key] += waited_ns
         sums = member.summary.sums
         rank.steps += keys
         rank.ledger_ns = np.r_[rank.ledger_ns, ledger_ns]

@@ -61,7 +61,7 @@ class Traffic:
         share = 1 / np.bincount(legs.row[rows])[legs.row[rows]]
         transfer_ns = split.transfer_ns[rows] * share
         is_split = (split.meeting[rows] >= 0) | (split.bubble_ns[rows] > 0)
-        columns = np.ones(len(rows)), transfer_ns, legs.dur_ns[rows] * share - transfer_ns
+        columns = np.ones(len(rows)), transfer_ns, tally.leg_dur_ns[rows] * share - transfer_ns
         sums = np.array([np.bincount(number, c) for c in (*columns, tally.leg_exposed_ns[rows], is_split)]).T
         shortest_ns = np.full(len(first), np.inf)
         np.minimum.at(shortest_ns, number, transfer_ns)

@@ -74,7 +74,11 @@ def overlap(report: Report) -> str:
 def ordered_causes(report: Report) -> list[str]:
     """Useful work, then the losses by size. Unrated compute is listed only where there is some."""
     losses = sorted(CAUSES[2:], key=lambda cause: -report.ledger_ms[cause])
-    return ["useful", *["unrated_compute"] * (report.ledger_ms["unrated_compute"] > 0), *losses]
+    return [
+        "useful",
+        *["unrated_compute"] * (report.ledger_ms["unrated_compute"] > report.step_ms / 2000),
+        *losses,
+    ]
 
 
 def is_unknown(report: Report, cause: str) -> bool:
@@ -101,7 +105,7 @@ def later_gain(finding: Finding) -> str:
 
 def no_findings(report: Report) -> str:
     if report.replay_error is None:
-        return "No fixes are ranked: this trace cannot be replayed."
+        return "No fixes are ranked: without kernels and their launch calls, the step cannot be replayed."
     lost_ms = sum(report.ledger_ms[cause] for cause in CAUSES[3:])
     if lost_ms > 0.2 * report.step_ms:
         return "No rule knows a fix for these losses that would gain 1% of the step."

@@ -42,7 +42,8 @@ class _Judged:
 
 
 def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
-    if facts.is_gpu and not all(summary.has_kernels for summary in facts.job.summaries):
+    # Without launches, nothing ties the device's work to the host's.
+    if facts.is_gpu and not all(summary.has_launches for summary in facts.job.summaries):
         return Advice([], None, None, [])
     # Where kernels are lost, the host's waits for them would pass for its own work.
     is_whole = not facts.job.mean(lambda sums: sums.lost * is_incomplete(sums))

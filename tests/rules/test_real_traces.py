@@ -84,4 +84,6 @@ def test_real_pipelines(tmp_path, name, rule, slowdown):
     assert first["rule"] == rule
     assert first["ranks"] == ([0] if rule == "slow-rank" else [6, 7])
     # The authors' ideal spreads a slow worker's surplus over all ranks; a replaced worker loses it.
-    assert first["gain_ms"] == approx(report["step_ms"] * (1 - 1 / slowdown), rel=0.1 if rule == "slow-rank" else 0.25)
+    assert first["gain_ms"] == approx(
+        report["step_ms"] * (1 - 1 / slowdown), rel=0.1 if rule == "slow-rank" else 0.25
+    )

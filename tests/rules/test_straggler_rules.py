@@ -3,6 +3,7 @@
 import pytest
 from pytest import approx
 
+from tests.drawing import report_of
 from tests.rules.jobs import Step, findings
 from tests.rules.test_host_rules import LOADER
 
@@ -109,3 +110,15 @@ def test_stage_imbalance(tmp_path):
     assert list(found) == ["stage-imbalance"]
     assert found["stage-imbalance"]["ranks"] == [1]
     assert found["stage-imbalance"]["gain_ms"] == approx((160 + 80 / 8) - (120 + 120 / 8), rel=0.02)
+
+
+def test_the_wait_is_laid_at_the_root_of_a_chain(tmp_path):
+    """Rank 3 holds up rank 2 in their TP group, and through it rank 0 in rank 2's DP group."""
+    steps = [Step(rank=rank, world_size=4).pause(20 * (rank == 3)).work(10) for rank in range(4)]
+    for ranks in ([0, 1], [2, 3], [0, 2], [1, 3]):
+        until = max(steps[rank].device for rank in ranks) + 1
+        for rank in ranks:
+            steps[rank].collective(0, until=until, ranks=ranks, group=str(ranks)).work(1)
+    report = report_of(tmp_path, *(step.end() for step in steps))
+    assert [row["caused_wait_ms"] for row in report["ranks"]] == approx([0, 0, 0, 15], abs=0.01)
+    assert [(finding["rule"], finding["ranks"]) for finding in report["findings"]] == [("slow-rank", [3])]
