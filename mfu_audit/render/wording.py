@@ -49,8 +49,11 @@ def summary(report: Report) -> str:
     if not ledger_ms[largest]:
         return opening
     at_least = "at least " * (largest in report.unknown_causes)
-    loss = f"{TITLES[largest]} ({MEANINGS[largest]}): {at_least}{phrases.ms(ledger_ms[largest])} ms"
-    return f"{opening} The largest loss is {loss}."
+    loss = f"{TITLES[largest]} ({MEANINGS[largest]}): {at_least}{phrases.ms(ledger_ms[largest])}\N{NO-BREAK SPACE}ms"
+    hides_waits = largest == "exposed_communication" and "straggler_wait" in report.unknown_causes
+    return (
+        f"{opening} The largest loss is {loss}." + " Some of it may be waiting for late ranks." * hides_waits
+    )
 
 
 def prediction(comparison: Comparison) -> str:

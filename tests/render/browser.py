@@ -29,9 +29,9 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, path, width=1440):
+def opened(browser, path, width=1440, scale=1):
     """On leaving, fails if the page logged an error or asked for anything outside itself."""
-    page = browser.new_page(viewport={"width": width, "height": 900})
+    page = browser.new_page(viewport={"width": width, "height": 900}, device_scale_factor=scale)
     page.set_default_timeout(180_000)
     problems, address = [], path.absolute().as_uri()
 

@@ -76,7 +76,8 @@ def _dots(name: str, points: list[tuple[float, float, OpRow]], longest_ms: float
             "size": [round(max(5, 30 * math.sqrt(op.ms / longest_ms)), 1) for op in ops],
             "symbol": _SYMBOLS.get(ops[0].kind, "circle"),
             "color": COLOURS["recomputation"] if ops[0].recomputed else INK,
-            "opacity": 0.5,
+            # Paler, recomputation's blue would pass for that of compute efficiency.
+            "opacity": 1.0 if ops[0].recomputed else 0.5,
             "line": {"color": "white", "width": 1},
         },
         "hovertext": [_hover(op, tflops, device) for _, tflops, op in points],

@@ -17,7 +17,7 @@ from mfu_audit.render.figures.style import (
 from mfu_audit.render.palette import COLOURS, TITLES
 
 # How many characters of detail fit beside a bar for each percent of room, on a printed page.
-_CHARACTERS_A_PERCENT = 0.66
+_CHARACTERS_A_PERCENT = 0.6
 
 
 def waterfall_causes(report: Report) -> list[str]:
@@ -76,11 +76,10 @@ def _figures(row: int, time: str, share: str) -> list[Spec]:
 
 def _details(report: Report, cause: str, row: int, left: float, share: float) -> list[Spec]:
     """The cause's largest parts, wherever the row has most room."""
-    on_dark = cause in ("recomputation", "straggler_wait", "useful")
     room, x, anchor, colour = max(
         (left, left, "right", MUTED),
         (100 - left - share, left + share, "left", MUTED),
-        (share - 10, left + share, "right", "white" if on_dark else INK),
+        (share - 10, left + share, "right", "white" if cause == "recomputation" else "black"),
     )
     details, most = wording.details(report, cause), int(room * _CHARACTERS_A_PERCENT)
     while len(details) > 1 and len(", ".join(details)) > most:
@@ -90,7 +89,7 @@ def _details(report: Report, cause: str, row: int, left: float, share: float) ->
         "xshift": 5 if anchor == "left" else -5,
         "font": {"size": 11.5, "color": colour},
     }
-    return [label(plot_text(", ".join(details), most + 8), x, row, **look)] if details else []
+    return [label(plot_text(", ".join(details), most + 4), x, row, **look)] if details else []
 
 
 def _hover(report: Report, cause: str) -> str:

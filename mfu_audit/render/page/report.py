@@ -1,5 +1,7 @@
 """The page of `report`."""
 
+import re
+
 from mfu_audit.model import CAUSES, Finding, Report
 from mfu_audit.render import focus, phrases
 from mfu_audit.render.figures.ranks import ranks_figure
@@ -11,6 +13,8 @@ from mfu_audit.render.page.document import document, fragment
 from mfu_audit.render.page.grid import Cell, Grid, grid, name, number
 from mfu_audit.render.palette import COLOURS, TITLES
 from mfu_audit.render.wording import cause_ms
+
+_BETWEEN_DIMENSIONS = re.compile(r"(?<=\d), (?=\d)")
 
 
 def report_page(report: Report, timelines: Timelines) -> str:
@@ -107,7 +111,7 @@ def _ops(report: Report) -> Grid:
         [
             name(op.name, op.kernel if op.kernel != op.name else ""),
             Cell(op.kind.replace("_", " "), under="recomputed" if op.recomputed else op.phase),
-            name(op.shape, op.dtype, 72),
+            name(_BETWEEN_DIMENSIONS.sub(",\N{NO-BREAK SPACE}", op.shape), op.dtype, 72),
             number(op.calls, ".5g" if op.calls >= 1000 else ".3g"),
             number(op.ms),
             number(op.ms / report.step_ms, ".1%"),
