@@ -49,7 +49,7 @@ def outlook(report: Report) -> str:
     if (combined := report.combined) is None:
         return ""
     fixes = "fix 1" if combined.fixes == 1 else f"fixes 1-{combined.fixes}"
-    if combined.mfu is None or report.mfu_is_range:
+    if combined.mfu is None or combined.mfu < 0.02 or report.mfu_is_range:
         real_ms = min(report.step_ms, report.unprofiled_step_ms or report.step_ms)
         return f"about {ms(real_ms - combined.gain_ms)} ms with {fixes}"
     return f"about {combined.mfu:.{0 if combined.mfu >= 0.1 else 1}%} with {fixes}"
@@ -100,7 +100,7 @@ def later_gain(finding: Finding) -> str:
     """Empty unless the finding is hidden behind others."""
     if finding.later_gain_ms is None:
         return ""
-    return f"{ms(finding.later_gain_ms)} ms after {' and '.join(finding.hidden_behind)}"
+    return f"{ms(finding.later_gain_ms)} ms after {', '.join(finding.hidden_behind)}"
 
 
 def no_findings(report: Report) -> str:

@@ -7,15 +7,11 @@ The gain assumes: all such syncs, and blocking uploads with them, are gone. A lo
 or a slow rank that this would hide is not counted here.
 """
 
-from mfu_audit.ledger.host import Block, Doing
+from mfu_audit.ledger.host import Block
 from mfu_audit.model import Cause
 from mfu_audit.replay.edits import Change
 from mfu_audit.rules.facts import Facts, ms, times
-from mfu_audit.rules.rule import Proposal, Rule
-
-# Without a sync the host would make these pauses behind the device's work, but they have fixes of their own.
-NO_PAUSES = (Change(host=dict.fromkeys((Doing.dataloader, Doing.gc, Doing.checkpoint), 0.0)),)
-LATE_RANKS = ("slow-rank", "rotating-straggler")
+from mfu_audit.rules.rule import LATE_RANKS, NO_PAUSES, Proposal, Rule
 
 
 def detect(facts: Facts) -> Proposal | None:

@@ -13,7 +13,7 @@ from mfu_audit.ledger.host import Doing
 from mfu_audit.model import Cause
 from mfu_audit.replay.edits import DISPATCH, Change
 from mfu_audit.rules.facts import Facts, ms
-from mfu_audit.rules.rule import Proposal, Rule
+from mfu_audit.rules.rule import NO_PAUSES, Proposal, Rule
 
 _LEFT = 0.25
 # More long pauses a step than this are the host's condition, not one slow piece of code.
@@ -73,6 +73,7 @@ def detect(facts: Facts) -> Proposal | None:
             )
             for rank, own_ns in zip(facts.ranks, host_ns.clip(1).tolist(), strict=True)
         ),
+        granted=NO_PAUSES,
         place=facts.place(Cause.host_overhead, "launch", "python"),
     )
 

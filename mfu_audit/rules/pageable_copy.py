@@ -11,8 +11,7 @@ from mfu_audit.ledger.work import PAGEABLE
 from mfu_audit.model import Cause
 from mfu_audit.replay.edits import Change
 from mfu_audit.rules.facts import Facts, ms, times
-from mfu_audit.rules.host_sync import LATE_RANKS, NO_PAUSES
-from mfu_audit.rules.rule import Proposal, Rule
+from mfu_audit.rules.rule import LATE_RANKS, NO_PAUSES, Proposal, Rule
 
 
 def detect(facts: Facts) -> Proposal | None:

@@ -51,8 +51,12 @@ def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
     notes = [outcome for _, outcome in outcomes if isinstance(outcome, Note)]
     proposed = [(rule, outcome) for rule, outcome in outcomes if isinstance(outcome, Proposal)]
     edits = {rule.id: proposal.edit for rule, proposal in proposed}
-    pairs = [(sum((edits.get(rule, ()) for rule in p.yields_to), p.granted), p.edit) for _, p in proposed]
-    unedited_ns, gains_ns = _gains(replayer, (), pairs)
+    pairs: list[tuple[Edit, Edit]] = []
+    for _, proposal in proposed:
+        first = sum((edits.get(rule, ()) for rule in proposal.yields_to), _granted(facts, proposal))
+        pairs += [((), proposal.edit), (first, proposal.edit)]
+    unedited_ns, both_ns = _gains(replayer, (), pairs)
+    gains_ns = [min(pair) for pair in zip(both_ns[::2], both_ns[1::2], strict=True)]
     real_ns = min(facts.step_ns, (report.unprofiled_step_ms or math.inf) * NS_PER_MS)
     scale = _scale(unedited_ns, real_ns, gains_ns)
     judged = [
@@ -66,7 +70,7 @@ def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
     top = [found for found in judged if found.is_worthwhile(real_ns)][:_TOP_FIXES]
     combined = None
     if top:
-        together_ns = _look_behind(top, judged, replayer)
+        together_ns = _look_behind(facts, top, judged, replayer)
         left_ns = real_ns - scale * (unedited_ns - together_ns)
         left_ns *= math.prod(1 - (found.proposal.simulated_gain_ns or 0.0) / facts.step_ns for found in top)
         gain_ns = min(max(real_ns - left_ns, top[0].gain_ns), 0.999 * real_ns)
@@ -79,12 +83,23 @@ def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
     return Advice(findings, combined, replayer.error, notes + _replay_notes(facts, replayer.error))
 
 
+def _granted(facts: Facts, proposal: Proposal) -> Edit:
+    """Nothing where the job has next to none of it, which spares a replay."""
+    return tuple(
+        change for change in proposal.granted if facts.matters(facts.host_ns(*change.host).max(), _RESOLUTION)
+    )
+
+
 def _gains(replayer: Replayer, reference: Edit, pairs: list[tuple[Edit, Edit]]) -> tuple[float, list[float]]:
     """The step under the reference edit, and what the second edit of each pair gains on top of the first."""
-    runs, columns = [reference], []
-    for first, then in pairs:
-        runs += [first] * (first not in runs) + [first + then]
-        columns.append((runs.index(first), len(runs) - 1))
+    runs = [reference]
+
+    def column(edit: Edit) -> int:
+        if edit not in runs:
+            runs.append(edit)
+        return runs.index(edit)
+
+    columns = [(column(first), column(first + then)) for first, then in pairs]
     steps_ns = replayer.steps_ns(runs)
     return steps_ns[0], [steps_ns[without] - steps_ns[with_it] for without, with_it in columns]
 
@@ -95,7 +110,7 @@ def _scale(unedited_ns: float, real_ns: float, gains_ns: list[float]) -> float:
     return min(1.0, max(0.5, 1 - (unedited_ns - real_ns) / best_ns)) if best_ns > 0.05 * real_ns else 1.0
 
 
-def _look_behind(top: list[_Judged], judged: list[_Judged], replayer: Replayer) -> float:
+def _look_behind(facts: Facts, top: list[_Judged], judged: list[_Judged], replayer: Replayer) -> float:
     """Finds the gains that the top fixes uncover. Returns the step with all of those fixes."""
     hidden = [
         found
@@ -105,7 +120,9 @@ def _look_behind(top: list[_Judged], judged: list[_Judged], replayer: Replayer) 
     first, together = top[0].proposal.edit, _joined(top)
     pairs = []
     for found in hidden:
-        pairs += [(fixed + found.proposal.granted, found.proposal.edit) for fixed in (first, together)]
+        pairs += [
+            (fixed + _granted(facts, found.proposal), found.proposal.edit) for fixed in (first, together)
+        ]
     together_ns, gains_ns = _gains(replayer, together, pairs)
     for found, after_first_ns, after_all_ns in zip(hidden, gains_ns[::2], gains_ns[1::2], strict=True):
         needs_all = after_all_ns > 2 * after_first_ns

@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mfu_audit.ledger.host import Doing
 from mfu_audit.model import Cause, GainBasis, Note, Place
-from mfu_audit.replay.edits import Edit
+from mfu_audit.replay.edits import Change, Edit
 from mfu_audit.rules.facts import Facts
+
+# A host that gets ahead makes these pauses behind the device's work, but they have fixes of their own.
+NO_PAUSES = (Change(host=dict.fromkeys((Doing.dataloader, Doing.gc, Doing.checkpoint), 0.0)),)
+LATE_RANKS = ("slow-rank", "rotating-straggler")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +29,7 @@ class Proposal:
     place: Place | None = None
     # Rules that would report the same root cause again.
     covers: tuple[str, ...] = ()
-    # Losses that this fix would only hide, as an edit and as rules. Its gain is what is left without them.
+    # Losses that this fix would only hide, as an edit and as rules. It gains no more than it would without them.
     granted: Edit = ()
     yields_to: tuple[str, ...] = ()
 

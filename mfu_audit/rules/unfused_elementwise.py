@@ -3,16 +3,17 @@
 Fires when: on a GPU, torch's own elementwise and reduction kernels take 5% of the step and outnumber
 the matmuls, convolutions and attention calls.
 
-The gain assumes: fusion removes half of their time.
+The gain assumes: fusion removes half of their time and half of their launches.
 """
 
 import re
 
+from mfu_audit.ledger.host import Doing
 from mfu_audit.ledger.work import UNFUSED_ATTENTION
 from mfu_audit.model import Cause
 from mfu_audit.replay.edits import Change
 from mfu_audit.rules.facts import Facts, ms, times
-from mfu_audit.rules.rule import Proposal, Rule
+from mfu_audit.rules.rule import NO_PAUSES, Proposal, Rule
 
 _LEFT = 0.5
 
@@ -46,6 +47,7 @@ def detect(facts: Facts) -> Proposal | None:
     else:
         fix = "Wrap the model, or each of its blocks, in torch.compile."
         fix += facts.setting(torchtitan="--compile.enable", transformers="torch_compile=True")
+    fewer = (1 - _LEFT) * min(1.0, calls / max(1.0, facts.job.mean(lambda sums: sums.launches)))
     return Proposal(
         title=f"{times(calls, 'unfused elementwise kernel')} take {ms(time_ns)} a step",
         evidence=f"Most goes to {', '.join(f'{name} ({ms(by_name[name])})' for name in most)}. "
@@ -53,7 +55,12 @@ def detect(facts: Facts) -> Proposal | None:
         fix=fix,
         price="compile time, and again for each new shape; rounding differs slightly.",
         lost_ns=time_ns,
-        edit=(Change(ops=dict.fromkeys(ops, _LEFT)),),
+        edit=(
+            Change(
+                ops=dict.fromkeys(ops, _LEFT), host=dict.fromkeys((Doing.python, Doing.launch), 1 - fewer)
+            ),
+        ),
+        granted=NO_PAUSES,
         place=facts.place_of(ops),
     )
 

@@ -8,7 +8,7 @@ The gain assumes: a fused step takes 40% of a `foreach` one and 25% of a loop, o
 from mfu_audit.model import Cause
 from mfu_audit.replay.edits import Change
 from mfu_audit.rules.facts import Facts, ms, times
-from mfu_audit.rules.rule import Proposal, Rule
+from mfu_audit.rules.rule import NO_PAUSES, Proposal, Rule
 
 _CAN_FUSE = ("AdamW", "Adam", "Adagrad", "SGD")
 
@@ -41,6 +41,7 @@ def detect(facts: Facts) -> Proposal | None:
         price="rounding differs slightly.",
         lost_ns=facts.op_ns(ops),
         edit=(Change(ops=dict.fromkeys(ops, left), optimizer_host=left),),
+        granted=NO_PAUSES,
         place=facts.place_of(ops),
     )
 
