@@ -1,6 +1,7 @@
 """A Dask cluster as an executor, with its failures put in words."""
 
 import importlib.metadata
+import logging
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Executor
@@ -21,11 +22,14 @@ def open_cluster(address: str) -> Iterator[tuple[Executor, int]]:
     except ImportError as error:
         raise AuditError("--scheduler needs Dask: pip install 'mfu-audit[cluster]'") from error
     try:
+        # A client that fails on its address takes half a minute to close.
+        distributed.comm.resolve_address(address)
         client = distributed.Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise AuditError(f"{address}: cannot reach a Dask scheduler there ({error})") from error
     # Closing the client cancels what it has submitted, and leaves the cluster running.
-    with client, warnings.catch_warnings():
+    # Dask logs a traceback for each failure that is put in one line below.
+    with distributed.utils.silence_logging_cmgr(logging.CRITICAL), client, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
         try:
             _check_workers(client, address, distributed.TimeoutError)

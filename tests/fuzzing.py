@@ -65,6 +65,7 @@ SIDE_FILE = {
     "total_memory_bytes": 10**10,
     "pipeline": {"schedule": "1F1B", "stages": 2, "microbatches": 2, "local_stages": [0]},
     "model_flops": 1e9,
+    "world_size": 2,
 }
 NUMBERS = [
     0,
@@ -267,7 +268,7 @@ def write_case(seed, jobs, folder):
             text = change_bytes(own, text) if is_changed and own.random() < 0.3 else text
         (folder / name).write_bytes(text)
         if has_side_files:
-            for _ in range(own.randrange(3) * is_changed):
+            for _ in range(own.randrange(4) * is_changed):
                 change_value(own, side)
             text = json.dumps(side).encode()
             (folder / f"rank{index}{SUFFIX}").write_bytes(

@@ -124,6 +124,12 @@ def test_a_scheduler_that_does_not_answer_is_a_clear_error(traces, monkeypatch):
             mfu_audit.analyze(traces, scheduler=f"tcp://127.0.0.1:{not_listening.getsockname()[1]}")
 
 
+def test_an_address_of_no_known_scheme_is_a_clear_error(traces):
+    pytest.importorskip("distributed")
+    with pytest.raises(AuditError, match="unknown address scheme"):
+        mfu_audit.analyze(traces, scheduler="http://127.0.0.1")
+
+
 def test_a_scheduler_without_workers_is_a_clear_error(traces, monkeypatch):
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr(cluster, "WORKER_TIMEOUT_S", 0.3)

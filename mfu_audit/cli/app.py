@@ -1,5 +1,6 @@
 """Assembles the commands, and gives each way of ending its exit status."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -42,6 +43,8 @@ for _module in (profile, report, compare, watch, history, plan, doctor):
 
 
 def main() -> None:
+    # The work makes next to no cycles, and each collection copies pages in every forked worker.
+    gc.set_threshold(200_000)
     try:
         _run()
     except AuditError as error:
