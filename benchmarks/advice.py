@@ -101,7 +101,7 @@ FAULTS = [
         "--microbatches 1",
         "--microbatches {}",
         r"into (\d+) micro",
-        "--parallel pp --batch 8",
+        "--parallel pp --schedule gpipe --batch 8",
         "--layers 4",
         ranks=2,
     ),
