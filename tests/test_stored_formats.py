@@ -33,18 +33,11 @@ def test_side_file_version_1():
     assert "unmatched-collectives" not in note_codes(report)
 
 
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"version": 2, "steps": {}}, "version 2 needs a newer mfu-audit"),
-        ({"steps": {}}, "unreadable side file"),
-    ],
-)
-def test_a_newer_or_damaged_side_file_is_named(tmp_path, changes, cause):
+def test_a_newer_side_file_is_named(tmp_path):
     shutil.copytree(RECORDING, tmp_path, dirs_exist_ok=True)
     side = tmp_path / "rank3.step3.mfu-audit.json"
-    with_changes(side, side, **changes)
-    with pytest.raises(mfu_audit.AuditError, match=f"{side.name}.*{cause}"):
+    with_changes(side, side, version=2, steps={})
+    with pytest.raises(mfu_audit.AuditError, match=f"{side.name}.*version 2 needs a newer mfu-audit"):
         mfu_audit.analyze(tmp_path, jobs=1)
 
 

@@ -4,11 +4,13 @@ import os
 import re
 import stat
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from mfu_audit.errors import AuditError
 from mfu_audit.model import Note
 from mfu_audit.trace import side_file
+from mfu_audit.trace.pieces import DamagedTraceError
 
 _LIGHTNING_RUN = re.compile(r"version_(\d+)")
 
@@ -51,6 +53,14 @@ def _may_be_trace(name: str) -> bool:
     return is_json and not name.startswith(".") and not name.endswith(side_file.SUFFIX)
 
 
+def _first_readable(collected: list[Path]) -> side_file.SideFile:
+    """A damaged side file is named later, with its trace."""
+    for file in collected:
+        with suppress(DamagedTraceError):
+            return side_file.read_side_file(file)
+    return side_file.SideFile(launched_unix_s=collected[0].stat().st_mtime)
+
+
 def _runs(root: Path, files: list[Path]) -> dict[tuple[float, str], list[Path]]:
     """The launches of our collector or of Lightning, keyed by their age; none if other traces lie beside them.
 
@@ -62,11 +72,11 @@ def _runs(root: Path, files: list[Path]) -> dict[tuple[float, str], list[Path]]:
     runs: dict[tuple[float, str], list[Path]] = defaultdict(list)
     has_others = False
     for folder, inside in by_folder.items():
-        collected = next((file for file in inside if side_file.side_path(file).is_file()), None)
+        collected = [file for file in inside if side_file.side_path(file).is_file()]
         if collected and folder == root:
             return {(0.0, ""): inside}
         if collected:
-            side = side_file.read_side_file(collected)
+            side = _first_readable(collected)
             runs[side.launched_unix_s or 0.0, side.launch or str(folder)] += inside
         elif (run := _LIGHTNING_RUN.fullmatch(folder.name)) and any(".trace." in f.name for f in inside):
             runs[float(run.group(1)), ""] += inside

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import os
 import re
 import sys
 import zlib
@@ -15,7 +16,7 @@ import msgspec
 
 from mfu_audit.errors import AuditError
 from mfu_audit.trace.framing import UNDECODABLE, Cut, cut_events
-from mfu_audit.trace.repair import repair_header
+from mfu_audit.trace.repair import DROPPED, repair_header
 from mfu_audit.trace.schema import Event, Header
 
 # Small enough that a piece and its events stay in the processor's cache.
@@ -25,8 +26,10 @@ FIRST_BYTES = 64 << 10
 MAX_UNPACKED_BYTES = 64 << 30
 # For the header, and for any one event.
 MAX_PART_BYTES = 64 << 20
-# Real traces unpack to some tens of times their size. Checked from MAX_PART_BYTES on.
+# Real traces unpack to some tens of times their size.
 MAX_GZIP_RATIO = 400
+_RATIO_FROM_BYTES = 4 << 20
+MAX_UNREADABLE_EVENTS = 10_000
 # The decoder stops at Python's recursion limit. Where a program has raised that, the C stack would overflow.
 MAX_DEPTH = 5000
 
@@ -62,8 +65,7 @@ class Pieces:
     def __iter__(self) -> Iterator[list[Event]]:
         try:
             with open_trace(self.path) as stream:
-                limit = self._size_limit()
-                yield from self._decode(lambda size: self._read(stream, size, limit))
+                yield from self._decode(lambda size: self._read(stream, size))
         except EOFError as error:
             raise self._damaged("the gzip file is cut off") from error
         except (gzip.BadGzipFile, zlib.error) as error:
@@ -76,21 +78,16 @@ class Pieces:
     def _damaged(self, cause: str) -> DamagedTraceError:
         return DamagedTraceError(f"{self.path}: {cause}")
 
-    def _size_limit(self) -> int:
-        # A pipe has no size.
-        size = self.path.stat().st_size or MAX_UNPACKED_BYTES
-        if size > MAX_UNPACKED_BYTES:
-            raise self._damaged(f"larger than the limit of {MAX_UNPACKED_BYTES >> 30} GB")
-        return min(max(size * MAX_GZIP_RATIO, MAX_PART_BYTES), MAX_UNPACKED_BYTES)
-
-    def _read(self, stream: IO[bytes], size: int, limit: int) -> bytes:
+    def _read(self, stream: IO[bytes], size: int) -> bytes:
         chunk = stream.read(size)
         self._unpacked_bytes += len(chunk)
-        if self._unpacked_bytes > limit:
-            raise self._damaged(
-                f"unpacks to more than the limit of {MAX_GZIP_RATIO} times its size, "
-                f"or {MAX_UNPACKED_BYTES >> 30} GB"
-            )
+        status = os.fstat(stream.fileno())
+        if max(self._unpacked_bytes, status.st_size) > MAX_UNPACKED_BYTES:
+            raise self._damaged(f"larger than the limit of {MAX_UNPACKED_BYTES >> 30} GB")
+        # Against the part that has been read, so that a bomb is refused at its start. A pipe has no size.
+        packed_bytes = os.lseek(stream.fileno(), 0, os.SEEK_CUR) if status.st_size else MAX_UNPACKED_BYTES
+        if self._unpacked_bytes > max(packed_bytes * MAX_GZIP_RATIO, _RATIO_FROM_BYTES):
+            raise self._damaged(f"unpacks to more than the limit of {MAX_GZIP_RATIO} times its size")
         return chunk
 
     def _decode(self, read: Callable[[int], bytes]) -> Iterator[list[Event]]:
@@ -101,6 +98,8 @@ class Pieces:
                 raise self._damaged("cut off before the end of its events")
             if len(cut.rest) > MAX_PART_BYTES:
                 raise self._damaged(f"an event is over the limit of {MAX_PART_BYTES >> 20} MB")
+            if self.repairs[DROPPED] > MAX_UNREADABLE_EVENTS:
+                raise self._damaged(f"more events are unreadable than the limit of {MAX_UNREADABLE_EVENTS}")
             chunk = read(max(PIECE_BYTES, len(cut.rest)))
             is_last = not chunk
             cut = cut_events(_shallow(cut.rest + chunk), is_last, self.repairs)

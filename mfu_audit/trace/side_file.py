@@ -1,5 +1,6 @@
 """Reads the side file that the collector writes beside each trace."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,16 @@ import msgspec
 from msgspec import Struct
 
 from mfu_audit.errors import AuditError
+from mfu_audit.trace.pieces import DamagedTraceError
+from mfu_audit.trace.schema import MAX_RANKS
 
 SUFFIX = ".mfu-audit.json"
 VERSION = 1
+
+# Numbers that no job could have would overflow the arithmetic.
+_MAX_INT = 1 << 62
+_FLOAT_RANGE = 1e-12, 1e30
+_MAX_BY_KEY = dict.fromkeys(("rank", "ranks", "world_size"), MAX_RANKS)
 
 
 class SideGroup(Struct, frozen=True):
@@ -89,6 +97,23 @@ def read_side_file(trace: Path) -> SideFile:
         version = msgspec.json.decode(text, type=_Stamp).version
         if version > VERSION:
             raise AuditError(f"{path}: side file version {version} needs a newer mfu-audit")
-        return msgspec.json.decode(text, type=SideFile)
-    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-        raise AuditError(f"{path}: unreadable side file ({error})") from error
+        side = msgspec.json.decode(text, type=SideFile)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError, RecursionError) as error:
+        raise DamagedTraceError(f"{path}: unreadable side file ({error})") from error
+    # The model's config is another program's file, and is checked where it is used.
+    for key, number in _numbers("", msgspec.to_builtins(msgspec.structs.replace(side, model_config=None))):
+        least, most = _FLOAT_RANGE if isinstance(number, float) else (0, _MAX_BY_KEY.get(key, _MAX_INT))
+        if number and not least <= abs(number) <= most:
+            raise DamagedTraceError(f"{path}: unreadable side file ({key} is out of range)")
+    return side
+
+
+def _numbers(key: str, value: object) -> Iterator[tuple[str, float]]:
+    if isinstance(value, dict):
+        for inner_key, inner in value.items():
+            yield from _numbers(inner_key, inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _numbers(key, inner)
+    elif isinstance(value, int | float):
+        yield key, value

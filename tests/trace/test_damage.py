@@ -166,11 +166,32 @@ def test_a_list_closed_too_early_does_not_pass_for_a_shorter_trace(tmp_path):
 
 
 @pytest.mark.parametrize("filling", [b" ", b'{"ph":"i","ts":1},', b"a"])
-def test_a_gzip_bomb_is_refused(tmp_path, monkeypatch, filling):
-    monkeypatch.setattr(pieces, "MAX_PART_BYTES", 1 << 20)
+def test_a_gzip_bomb_is_refused_at_its_start(tmp_path, filling):
     member = gzip.compress(filling * ((8 << 20) // len(filling)))
+    with pytest.raises(AuditError, match="the limit of 400 times its size"):
+        read(tmp_path / "t.json.gz", gzip.compress(b'{"traceEvents": [') + member * 1000)
+
+
+@pytest.mark.parametrize(
+    ("limit", "filling"),
+    [("MAX_PART_BYTES", b'{"name": "' + b"a" * 2000), ("MAX_UNREADABLE_EVENTS", b'{"ts": x},' * 1200)],
+    ids=["one event", "unreadable events"],
+)
+def test_endless_damage_is_refused(tmp_path, monkeypatch, limit, filling):
+    monkeypatch.setattr(pieces, limit, 1000)
     with pytest.raises(AuditError, match="the limit of"):
-        read(tmp_path / "t.json.gz", gzip.compress(b'{"traceEvents": [') + member * 2)
+        read(tmp_path / "t.json", b'{"traceEvents": [' + filling)
+
+
+@pytest.mark.parametrize("fields", ['"rank": 1e30', '"rank": 99999999', '"model_flops": 1e308', '"rank": '])
+def test_a_rank_with_an_unusable_side_file_is_named_and_the_others_are_reported(tmp_path, fields):
+    for rank in (0, 1):
+        drawing(rank).save(tmp_path / f"worker{rank}.json")
+    (tmp_path / "worker1.mfu-audit.json").write_text(f'{{"version": 1, {fields}}}')
+    (tmp_path / "worker0.mfu-audit.json").write_text('{"version": 1}')
+    report = mfu_audit.analyze(tmp_path, jobs=1).to_dict()
+    assert report["ranks_seen"] == 1
+    assert any("worker1.mfu-audit.json: unreadable side file" in note["message"] for note in report["notes"])
 
 
 def test_a_file_over_the_size_limit_is_refused(tmp_path, monkeypatch):
