@@ -53,6 +53,11 @@ def point_at(page, time_ms, row):
     page.mouse.move(x, box["y"] + box["height"] * (row + 0.5) / 4, steps=3)
 
 
+def hover_with(page, text):
+    """Waits for it: plotly may still show what the pointer passed on its way."""
+    return page.locator("#timeline .hovertext", has_text=text).text_content()
+
+
 def test_the_verdict_and_the_first_fix_lead_the_page(page):
     assert page.inner_text("h1") == "MFU 14.8% → about 25% with fix 1"  # 2.22 of 15.01 ms
     assert "Rank 2 waits for its loader" in page.inner_text("#verdict")
@@ -103,8 +108,7 @@ def test_the_timeline_shows_the_drawing(page):
         "compute_efficiency",
     ]
     point_at(page, 3, row=2)
-    hover = page.locator("#timeline .hovertext").text_content()
-    assert "host overhead: dataloader" in hover and "rank 2, 6.00 ms" in hover
+    assert "rank 2, 6.00 ms" in hover_with(page, "host overhead: dataloader")
 
 
 def test_a_finding_links_to_its_place(page):
@@ -159,7 +163,7 @@ def test_names_stay_text(browser, tmp_path):
     with opened(browser, tmp_path / "page.html", width=800) as page:
         assert page.text_content("#fix-1 .change") == MARKUP.replace("\x1b", "\\x1b")
         point_at(page, 5.5, row=0)
-        assert "<img src=x onerror=" in page.locator("#timeline .hovertext").text_content()
+        assert "<img src=x onerror=" in hover_with(page, "ops::")
         hover = "chart => Plotly.Fx.hover(chart, [{curveNumber: 0, pointNumber: 0}])"
         page.eval_on_selector("[data-chart=roofline]", hover)
         assert "<img src=x onerror=" in page.locator("#roofline .hovertext").text_content()

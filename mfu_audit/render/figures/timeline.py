@@ -15,6 +15,8 @@ Timelines = Callable[[Iterable[int]], Iterable[Timeline]]
 # A segment costs the page about 9 bytes, and a figure about 100 and an SVG node.
 PAGE_SEGMENTS = 200_000
 FIGURE_SEGMENTS = 8_000
+# Plotly widens a bar with no outline to a whole pixel, and thousands of tiny gaps would hide the compute.
+_NO_SNAPPING = {"width": 0.02, "color": "rgba(0,0,0,0)"}
 
 
 def timeline_figure(report: Report, timelines: Timelines, ranks: Sequence[int], step_index: int) -> Spec:
@@ -31,7 +33,7 @@ def timeline_figure(report: Report, timelines: Timelines, ranks: Sequence[int], 
                 bars[label[0]][column].append(value)
     look = {"type": "bar", "orientation": "h", "width": 0.78, "hoverinfo": "text"}
     data = [
-        {**look, **bar, "name": TITLES[cause], "marker": {"color": COLOURS[cause], "line": {"width": 0}}}
+        {**look, **bar, "name": TITLES[cause], "marker": {"color": COLOURS[cause], "line": _NO_SNAPPING}}
         for cause, bar in zip(CAUSES, bars, strict=True)
         if bar["x"]
     ]
