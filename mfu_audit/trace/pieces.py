@@ -94,12 +94,12 @@ class Pieces:
         opening, rest = self._find_events(read)
         cut, is_last = Cut([], rest), False
         while not cut.has_ended:
-            if is_last:
-                raise self._damaged("cut off before the end of its events")
             if len(cut.rest) > MAX_PART_BYTES:
                 raise self._damaged(f"an event is over the limit of {MAX_PART_BYTES >> 20} MB")
             if self.repairs[DROPPED] > MAX_UNREADABLE_EVENTS:
                 raise self._damaged(f"more events are unreadable than the limit of {MAX_UNREADABLE_EVENTS}")
+            if is_last:
+                raise self._damaged("cut off before the end of its events")
             chunk = read(max(PIECE_BYTES, len(cut.rest)))
             is_last = not chunk
             cut = cut_events(_shallow(cut.rest + chunk), is_last, self.repairs)
