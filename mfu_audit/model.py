@@ -18,6 +18,8 @@ SCHEMA = 1
 NS_PER_MS = 1e6
 # With more unrated time than this share of the step, or than useful time, the MFU is given as a range.
 UNRATED_LIMIT = 0.10
+# A smaller share of the step cannot be told from noise.
+PROFILER_NOTICEABLE = 0.03
 
 
 class Cause(IntEnum):
@@ -169,6 +171,21 @@ class Report(Struct, frozen=True, kw_only=True):
     combined: Combined | None = None
     replay_error: float | None = None
     notes: list[Note] = field(default_factory=list)
+    # How much of the step the profiler added; None where no unprofiled step was timed.
+    profiler_ms: float | None = None
+
+    @property
+    def real_step_ms(self) -> float:
+        """The step that gains are measured from."""
+        return self.step_ms - (self.profiler_ms or 0.0)
+
+    @property
+    def real_mfu(self) -> float | None:
+        return None if self.mfu is None else self.mfu * self.step_ms / self.real_step_ms
+
+    @property
+    def profiler_is_noticeable(self) -> bool:
+        return (self.profiler_ms or 0.0) >= PROFILER_NOTICEABLE * self.step_ms
 
     @property
     def mfu_is_range(self) -> bool:

@@ -10,7 +10,7 @@ from mfu_audit.ledger import activity as activities
 from mfu_audit.ledger import patterns, phases
 from mfu_audit.ledger.activity import Activity
 from mfu_audit.ledger.calls import find_calls, without_phantoms
-from mfu_audit.ledger.host import Host, build_host
+from mfu_audit.ledger.host import Doing, Host, build_host
 from mfu_audit.ledger.intervals import Spans, covered_ns, union
 from mfu_audit.ledger.issued import find_issued, side_groups
 from mfu_audit.ledger.legs import Legs, communicating, find_legs, gloo_activity
@@ -58,6 +58,8 @@ class StepSums:
     optimizer_launches: Ints
     lost: Ints
     busy_ns: Ints
+    # In checkpoint saves and garbage collection, which most steps of a job do not have.
+    pause_ns: Ints
     flops: Floats
     fp8_flops: Floats
     palm_flops: Floats
@@ -150,7 +152,7 @@ def reduce_trace(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, Ca
     extent = Spans(marks.host.start_ns[:1], windows.end_ns[-1:])
     host = build_host(tree, activity, work, training, extent)
     lost_ns = trace.start_ns[activities.lost_launches(tree)]
-    sums = _step_sums(marks, windows, work, lost_ns)
+    sums = _step_sums(marks, windows, work, host, lost_ns)
     stream_waits = find_stream_waits(tree, activity, work, issuer)
     unrecorded = windows if is_gpu and device is None else _unrecorded(marks, windows, work, lost_ns, sums)
     capture = Capture(path, trace.origin_ns, marks, windows, work, host, legs, stream_waits, unrecorded)
@@ -211,7 +213,7 @@ def _is_accelerated(tree: Tree) -> bool:
     return bool(trace.devices) and not ran_on_cpu
 
 
-def _step_sums(marks: Marks, windows: Spans, work: Work, lost_ns: Ints) -> StepSums:
+def _step_sums(marks: Marks, windows: Spans, work: Work, host: Host, lost_ns: Ints) -> StepSums:
     count = len(marks.number)
     step = marks.step_at(work.launch_ns) + 1
 
@@ -226,6 +228,7 @@ def _step_sums(marks: Marks, windows: Spans, work: Work, lost_ns: Ints) -> StepS
     flops = work.per_row([op.cost.flops or 0.0 for op in work.ops]) * work.share
     executed = work.per_row([op.executed_flops or 0.0 for op in work.ops]) * work.share
     dur_ns = work.dur_ns.astype(np.float64)
+    pauses = Spans(*host.pieces[:2]).take(np.isin(host.pieces.label, (Doing.checkpoint, Doing.gc)))
     fastest = np.zeros(count + 1)
     np.maximum.at(fastest, step[is_model], (executed / dur_ns.clip(1) / 1000)[is_model])
     return StepSums(
@@ -234,6 +237,7 @@ def _step_sums(marks: Marks, windows: Spans, work: Work, lost_ns: Ints) -> StepS
         optimizer_launches=total(work.per_row([op.phase == "optimizer" for op in work.ops])).astype(np.int64),
         lost=np.bincount(marks.step_at(lost_ns) + 1, minlength=count + 1)[1:],
         busy_ns=covered_ns(windows, union(work.spans.take(computes))),
+        pause_ns=covered_ns(marks.host, pauses),
         flops=total(flops * is_model),
         fp8_flops=total(flops * (is_model & is_fp8)),
         palm_flops=total(

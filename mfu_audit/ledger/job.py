@@ -104,7 +104,8 @@ def plan_job(
         rating = spread(rating, given.model_flops / world_size, by_shapes_ns, mean(lambda s: s.unrated_ns))
     timed_ms = [ms for summary in summaries for ms in summary.side.unprofiled_step_ms or [] if ms > 0]
     unprofiled_ms = statistics.median(timed_ms) if timed_ms else None
-    profiler_ns = max(0, round(mean(lambda s: s.dur_ns) - unprofiled_ms * NS_PER_MS)) if unprofiled_ms else 0
+    excess_ns = mean(lambda s: s.dur_ns) - unprofiled_ms * NS_PER_MS if unprofiled_ms else 0.0
+    profiler_ns = _profiler_ns(excess_ns, members, selection)
 
     heaviest_ns: dict[tuple[int, StepKey], int] = defaultdict(int)
     for member, keys in zip(members, selection.keys, strict=True):
@@ -132,6 +133,16 @@ def plan_job(
         given=given,
         unprofiled_step_ms=unprofiled_ms,
     )
+
+
+def _profiler_ns(excess_ns: float, members: list[Member], selection: Selection) -> int:
+    """A pause that would explain the excess over the median step is no cost of the profiler's."""
+    longest_ns: dict[StepKey, int] = defaultdict(int)
+    for member, keys in zip(members, selection.keys, strict=True):
+        for key, pause_ns in zip(keys, member.summary.sums.pause_ns.tolist(), strict=True):
+            longest_ns[key] = max(longest_ns[key], pause_ns)
+    paused_ns = statistics.fmean(longest_ns[key] for key in selection.steps)
+    return max(0, round(excess_ns - paused_ns * (excess_ns > paused_ns / 2)))
 
 
 def _flops_from_capture(summary: Summary) -> GivenFlops | None:

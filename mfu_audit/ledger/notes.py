@@ -103,16 +103,14 @@ def _host(job: Job, report: Report) -> Iterator[Note]:
         yield Note(
             "forward-only", "There is no backward pass, so FLOPs from shapes are those of forward alone."
         )
-    real_ms = report.unprofiled_step_ms
-    if real_ms and report.step_ms > 1.03 * real_ms:
-        mfu = f", where the MFU is {report.mfu * report.step_ms / real_ms:.1%}" if report.mfu else ""
-        extra_ms = report.step_ms - real_ms
+    if report.profiler_is_noticeable and (extra_ms := report.profiler_ms):
+        mfu = f" Without it the MFU is {report.real_mfu:.1%}." if report.mfu else ""
         shown_ms = sum(r.ms for r in report.details if (r.cause, r.detail) == ("host_overhead", "profiler"))
-        rest = f" Host overhead holds {shown_ms:.1f} ms of them; the rest lies in other causes."
+        rest = f" Host overhead holds {shown_ms:.1f} ms of it; the rest slows operators and their waits."
         yield Note(
             "profiler-cost",
-            f"An unprofiled step takes {real_ms:.1f} ms{mfu}. The other {extra_ms:.1f} ms are taken to be the "
-            "profiler's cost, and no fix is credited with them." + rest * (shown_ms < 0.9 * extra_ms),
+            f"An unprofiled step takes {report.unprofiled_step_ms:.1f} ms, so {extra_ms:.1f} ms are taken to be "
+            f"the profiler's cost. No fix is credited with it.{mfu}" + rest * (shown_ms < 0.9 * extra_ms),
         )
 
 

@@ -47,6 +47,7 @@ def build_report(job: Job, totals: Totals) -> Report:
         steps=[number for number, _ in job.steps],
         step_ms=sum(ledger_ms.values()),
         unprofiled_step_ms=job.unprofiled_step_ms,
+        profiler_ms=job.plans[0].profiler_ns / NS_PER_MS if job.unprofiled_step_ms else None,
         unprofiled_steps_ms=job.summaries[0].side.unprofiled_step_ms or [],
         model_flops_per_rank=utilization.flops_per_rank,
         flops_source=utilization.source,

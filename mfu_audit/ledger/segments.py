@@ -7,7 +7,7 @@ import numpy as np
 from mfu_audit.ledger import kinds
 from mfu_audit.ledger.activity import ON_HOST
 from mfu_audit.ledger.capture import Capture
-from mfu_audit.ledger.host import Block, Doing
+from mfu_audit.ledger.host import STALL_NS, Block, Doing
 from mfu_audit.ledger.intervals import Layer, Painted, Spans, containing, covered_ns, paint, union
 from mfu_audit.ledger.job import Plan
 from mfu_audit.ledger.legs import UNORDERED
@@ -70,12 +70,13 @@ def build_segments(capture: Capture, plan: Plan) -> Segments:
     painted = paint(windows, layers, labels[Cause.host_overhead, "python"])
     if plan.imbalance_ns.any():
         bubble, imbalance = (labels[Cause.pipeline_bubble, detail] for detail in ("fill_drain", "imbalance"))
-        painted = _carve(painted, windows, [bubble], imbalance, plan.imbalance_ns)
+        painted = _carve(painted, windows, painted.label == bubble, imbalance, plan.imbalance_ns)
     if plan.profiler_ns:
         profiler = labels[Cause.host_overhead, "profiler"]
         known_ns = covered_ns(windows, Spans(*painted[:2]).take(painted.label == profiler))
         dispatch = [labels[Cause.host_overhead, detail] for detail in ("launch", "python")]
-        painted = _carve(painted, windows, dispatch, profiler, plan.profiler_ns - known_ns)
+        is_brief = np.isin(painted.label, dispatch) & (painted.end_ns - painted.start_ns < STALL_NS)
+        painted = _carve(painted, windows, is_brief, profiler, plan.profiler_ns - known_ns)
     return Segments(painted, containing(windows, painted.start_ns), list(labels), contention_ns)
 
 
@@ -224,9 +225,9 @@ def _host_layers(capture: Capture, labels: Labels) -> tuple[list[Layer], list[La
     return [layer(is_named)], [after_sync, layer(~is_named & (pieces.label != Doing.compute))]
 
 
-def _carve(painted: Painted, windows: Spans, among: list[int], label: int, budget_ns: Ints) -> Painted:
+def _carve(painted: Painted, windows: Spans, among: Mask, label: int, budget_ns: Ints) -> Painted:
     """Relabel so much time of each step, shortest segments first: the long ones have causes of their own."""
-    rows = np.flatnonzero(np.isin(painted.label, among))
+    rows = np.flatnonzero(among)
     step, dur_ns = containing(windows, painted.start_ns[rows]), (painted.end_ns - painted.start_ns)[rows]
     order = np.lexsort((dur_ns, step))
     rows, step, dur_ns = rows[order], step[order], dur_ns[order]

@@ -50,9 +50,9 @@ def outlook(report: Report) -> str:
         return ""
     fixes = "fix 1" if combined.fixes == 1 else f"fixes 1-{combined.fixes}"
     if combined.mfu is None or combined.mfu < 0.02 or report.mfu_is_range:
-        real_ms = min(report.step_ms, report.unprofiled_step_ms or report.step_ms)
-        return f"about {ms(real_ms - combined.gain_ms)} ms with {fixes}"
-    return f"about {combined.mfu:.{0 if combined.mfu >= 0.1 else 1}%} with {fixes}"
+        return f"about {ms(report.real_step_ms - combined.gain_ms)} ms with {fixes}"
+    real = f"{percent(report.real_mfu or 0.0)} unprofiled, " * report.profiler_is_noticeable
+    return f"{real}about {combined.mfu:.{0 if combined.mfu >= 0.1 else 1}%} with {fixes}"
 
 
 def other_figures(report: Report) -> str:

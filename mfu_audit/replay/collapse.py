@@ -16,7 +16,7 @@ from mfu_audit.replay.durations import Durations
 from mfu_audit.replay.edits import Edit
 from mfu_audit.replay.graph import Graph, Links, build_graph
 
-# An edit, and the factors on the host's time that take the profiler's cost out first.
+# An edit, and the factors that take the profiler's cost out first.
 WhatIf = tuple[Edit, Mapping[Doing, float]]
 
 

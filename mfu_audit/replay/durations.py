@@ -63,7 +63,7 @@ class Durations:
             stretch[steps] = np.maximum(stretch[steps], row)
         table: Floats = cut * stretch
         for doing, factor in {**baseline, Doing.blocked: 0.0}.items():
-            table[:, [doing, len(Doing) + doing]] *= factor
+            table[:, self._computes if doing == Doing.compute else [doing, len(Doing) + doing]] *= factor
         return table
 
     def same_host(self, table: Floats, other: Floats) -> bool:

@@ -6,14 +6,13 @@ import numpy as np
 
 from mfu_audit.ledger.host import Doing
 from mfu_audit.ledger.job import Job
+from mfu_audit.model import PROFILER_NOTICEABLE
 from mfu_audit.replay.collapse import Collapsed, WhatIf
 from mfu_audit.replay.edits import DISPATCH, Edit
 from mfu_audit.replay.solve import Solver
 
 # Collapses every capture of the job, in order, for these what-ifs.
 CollapseAll = Callable[[list[WhatIf]], Iterable[Collapsed]]
-
-_PROFILER_NOTICEABLE = 0.03
 
 
 class Replayer:
@@ -41,18 +40,19 @@ class Replayer:
         return [float(step_ns) for step_ns in weights @ replayed.steady_ns[:, 1:]]
 
     def _without_profiler(self) -> Mapping[Doing, float]:
-        """The cut in the host's time that brings the replay down to the unprofiled step."""
+        """The cut in time that brings the replay down to the unprofiled step."""
         cost_ns = self._job.plans[0].profiler_ns
-        if cost_ns < _PROFILER_NOTICEABLE * self.recorded_ns:
+        if cost_ns < PROFILER_NOTICEABLE * self.recorded_ns:
             return {}
-        is_gpu = self._job.rating.device.kind == "gpu"
+        # Its cost is per operator: first in dispatch, then inside operators, as in the page faults that its
+        # records cause on a CPU. A long pause is never its doing.
+        stages = (*DISPATCH, Doing.profiler), (Doing.compute,)
 
         def cut(depth: float) -> dict[Doing, float]:
-            # The profiler's cost is per operator, so dispatch goes first, and long pauses only after it.
-            factors = dict.fromkeys((*DISPATCH, Doing.profiler), max(0.0, 1 - depth))
-            return factors | {Doing.stall: min(1.0, 2 - depth)}
+            factors = np.clip(np.arange(len(stages)) + 1 - depth, 0, 1).tolist()
+            return {doing: factor for stage, factor in zip(stages, factors, strict=True) for doing in stage}
 
-        depths = np.linspace(0, 1 + is_gpu, 9)
+        depths = np.array([0, 0.25, 0.5, 0.75, 1, 1.1, 1.25, 1.5, 1.75])
         steps_ns = np.array(self._run([((), cut(depth)) for depth in depths]))
         saved_ns = np.maximum.accumulate(steps_ns[0] - steps_ns)
         # Of the cuts that save the same, the least: a deeper one would hide a real loss.

@@ -57,8 +57,8 @@ def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
         pairs += [((), proposal.edit), (first, proposal.edit)]
     unedited_ns, both_ns = _gains(replayer, (), pairs)
     gains_ns = [min(pair) for pair in zip(both_ns[::2], both_ns[1::2], strict=True)]
-    real_ns = min(facts.step_ns, (report.unprofiled_step_ms or math.inf) * NS_PER_MS)
-    scale = _scale(unedited_ns, real_ns, gains_ns)
+    real_ns = report.real_step_ms * NS_PER_MS
+    scale = _scale(unedited_ns, real_ns if report.profiler_is_noticeable else facts.step_ns, gains_ns)
     judged = [
         _Judged(rule, proposal, max(0.0, proposal.simulated_gain_ns or scale * gain_ns))
         for (rule, proposal), gain_ns in zip(proposed, gains_ns, strict=True)

@@ -87,6 +87,27 @@ def test_no_gain_is_promised_from_the_profilers_own_cost(tmp_path):
     assert "profiler-cost" in note_codes(report)
 
 
+def test_a_pause_keeps_its_gain_where_the_profiler_slows_the_operators(tmp_path):
+    drawing = Step().pause(20, "mfu_audit::dataloader").work(40).end()
+    found = findings(tmp_path, drawing, side={"unprofiled_step_ms": [50.0]})
+    assert found["dataloader-stall"]["gain_ms"] == approx(0.95 * 20, abs=0.1)
+
+
+def test_a_long_pause_is_not_the_profilers(tmp_path):
+    drawing = Step().pause(20).work(40).end(sync=False)
+    found = findings(tmp_path, drawing, side={"unprofiled_step_ms": [50.0]})
+    assert found["python-stall"]["gain_ms"] == approx(20, abs=0.1)
+    assert detail_ms(report_of(tmp_path, drawing), "host_overhead", "python") == approx(20, abs=0.1)
+
+
+@pytest.mark.parametrize("unprofiled_ms", [40.0, 140.0], ids=["a rare save", "a save in every step"])
+def test_a_checkpoint_save_is_not_the_profilers(tmp_path, unprofiled_ms):
+    drawing = Step().pause(100, "mfu_audit::checkpoint").work(40).end()
+    found = findings(tmp_path, drawing, side={"unprofiled_step_ms": [unprofiled_ms]})
+    assert found["checkpoint-stall"]["lost_ms"] == approx(100, abs=0.1)
+    assert report_of(tmp_path, drawing)["profiler_ms"] == approx(0, abs=0.1)
+
+
 def test_a_finding_behind_another_shows_its_later_gain(tmp_path):
     step = Step()
     for _ in range(100):
