@@ -50,6 +50,7 @@ _SKEW_NS = 5_000
 _FULL_QUEUE = 400
 _SLOW_LAUNCH_NS = 30_000
 _SILENCE_NS = 500_000
+_TIME_SLICES_NS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -241,4 +242,23 @@ def _gloo_waits(tree: Tree, activity: Activity, busy: list[Spans]) -> tuple[Ints
     needed_ns = np.sort(np.r_[tree.spans(needs).start_ns, tree.trace.end_ns.max()])
     until_ns = np.where(waited, end_ns, needed_ns[np.searchsorted(needed_ns, end_ns)])
     since_ns = np.where(waited & was_idle, np.maximum(idle_since_ns, start_ns), until_ns)
+    late, gaps = _closed_late(working, Spans(start_ns, end_ns))
+    since_ns[late], until_ns[late] = gaps
     return since_ns, until_ns, rows, np.full(len(rows), Block.gloo), tree.name[activity.event[rows]]
+
+
+def _closed_late(working: Spans, operations: Spans) -> tuple[Ints, Spans]:
+    """gloo's thread wakes the waiter before it closes its span, and may lose its core in between.
+
+    So a long gap that no operation ends was a wait for the first that ends soon after it.
+    """
+    gaps = Spans(working.end_ns[:-1], working.start_ns[1:])
+    gaps = gaps.take(gaps.end_ns - gaps.start_ns >= _SILENCE_NS)
+    by_end = np.argsort(operations.end_ns, kind="stable")
+    following = by_end[np.searchsorted(operations.end_ns[by_end], gaps.start_ns).clip(max=len(by_end) - 1)]
+    lag_ns = operations.end_ns[following] - gaps.end_ns
+    fits = (lag_ns >= 0) & (lag_ns < np.minimum(gaps.end_ns - gaps.start_ns, _TIME_SLICES_NS))
+    fits &= operations.start_ns[following] <= gaps.start_ns
+    longest_first = np.flatnonzero(fits)[np.argsort((gaps.start_ns - gaps.end_ns)[fits], kind="stable")]
+    late, first = np.unique(following[longest_first], return_index=True)
+    return late, gaps.take(longest_first[first])

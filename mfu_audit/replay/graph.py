@@ -162,5 +162,7 @@ def _host_waits(
     row, awaited, until_ns = row[order], awaited[order], until_ns[order]
     before = np.maximum.accumulate(np.maximum(np.searchsorted(launch_ns, until_ns), awaited + 1))
     ended_ns = work.end_ns[row].astype(np.float64)
-    links = Links(before, twin[row], wraps[row], ended_ns, np.minimum(0.0, until_ns - ended_ns))
-    return links, until_ns, waits.why[keep][order]
+    why = waits.why[keep][order]
+    # A span of gloo's that closed late is replayed without that lag.
+    latency_ns = np.minimum(0.0, until_ns - ended_ns) * (why != Block.gloo)
+    return Links(before, twin[row], wraps[row], ended_ns, latency_ns), until_ns, why

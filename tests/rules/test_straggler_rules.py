@@ -3,7 +3,8 @@
 import pytest
 from pytest import approx
 
-from tests.drawing import report_of
+from tests.drawing import Drawing, report_of
+from tests.ledger.test_communication import gloo_all_reduce
 from tests.rules.jobs import Step, findings
 from tests.rules.test_host_rules import LOADER
 
@@ -21,6 +22,17 @@ def job(late_by_step, world_size=4, label=None, slower_ms=0):
         for step in steps:
             step.collective(1, until=until).optimizer()
     return [step.end() for step in steps]
+
+
+@pytest.mark.parametrize("lag_ms", [0, 3, 7], ids=["at once", "in the next operator", "in a later gap"])
+def test_a_gloo_span_that_closes_late_is_still_a_wait(tmp_path, lag_ms):
+    ranks = []
+    for rank, pause_ms in enumerate((0, 40)):
+        drawing = Drawing(rank, 2, device=None).step(1, 0, 70).op("aten::add", pause_ms, pause_ms + 19.99)
+        gloo_all_reduce(drawing, pause_ms + 20, pause_ms + 20, 61 + lag_ms * (rank == 0))
+        ranks.append(drawing.op("aten::add", 61.01, 67).op("aten::add", 69, 70))
+    first = next(iter(findings(tmp_path, *ranks).values()))
+    assert (first["rule"], first["ranks"], first["gain_ms"]) == ("slow-rank", [1], approx(40, abs=0.5))
 
 
 def test_a_slow_rank_is_named_with_its_host_and_its_reason(tmp_path):
