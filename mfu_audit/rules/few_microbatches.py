@@ -3,7 +3,8 @@
 Fires when: there are fewer than 4 micro-batches a stage, and all stages are in the traces.
 
 The gain assumes: the same samples in 2, 4 or 8 times as many micro-batches, as the pipeline simulator
-runs them. Compute shrinks in proportion; the host's time per micro-batch does not.
+runs them. Compute shrinks in proportion; the host's time does not, nor the first 3 us of each kernel
+(30 us of each call on a CPU).
 """
 
 from mfu_audit.model import Cause

@@ -12,6 +12,8 @@ from mfu_audit.rules.facts import Facts
 
 # Beyond this many passes a simulation takes seconds, and the bubble is long since small.
 _MAX_PASSES = 200_000
+# No call gets shorter than this, however small its micro-batch.
+_LEAST_KERNEL_NS, _LEAST_CPU_CALL_NS = 3_000, 30_000
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,15 @@ class Pipeline:
     # Time that shrinks with the micro-batch, and time that each micro-batch costs whatever its size.
     compute_ns: Floats
     overhead_ns: Floats
+    # The part of the compute that lies in calls too short to shrink.
+    fixed_share: float
     forward_share: float
     latency_ns: float
 
     def makespan_ns(self, microbatches: int, compute_ns: Floats, schedule: Schedule | None = None) -> float:
         """With the same samples cut into this many micro-batches."""
-        each_ns = compute_ns / microbatches + self.overhead_ns / self.microbatches
+        fixed_ns = compute_ns * self.fixed_share
+        each_ns = (compute_ns - fixed_ns) / microbatches + (fixed_ns + self.overhead_ns) / self.microbatches
         schedule = schedule or self.schedule
         rest_ns = each_ns * (1 - self.forward_share) / (1 + (schedule == "zero-bubble"))
         return simulate(
@@ -92,14 +97,17 @@ def find_pipeline(facts: Facts) -> Pipeline | None:
     compute_ns = median_ns(Cause.useful, Cause.unrated_compute, Cause.compute_efficiency, Cause.recomputation)
     compute_ns *= 1 - min(0.9, optimizer_ns / max(1.0, float(compute_ns.mean())))
     dispatch_ns = facts.detail_ns(Cause.host_overhead, "launch", "python")
-    overhead_ns = np.minimum(median_ns(Cause.host_overhead), dispatch_ns)
+    least_ns = _LEAST_KERNEL_NS if facts.is_gpu else _LEAST_CPU_CALL_NS
+    ops = facts.ops(lambda op: op.is_compute and op.phase != "optimizer")
+    fixed_ns = sum(min(facts.op_ns([op]), facts.calls([op]) * least_ns) for op in ops)
     return Pipeline(
         schedule=schedule,
         microbatches=microbatches,
         virtual_stages=virtual,
         stage_ranks=stage_ranks,
         compute_ns=compute_ns,
-        overhead_ns=overhead_ns,
+        overhead_ns=np.minimum(median_ns(Cause.host_overhead), dispatch_ns),
+        fixed_share=fixed_ns / max(1.0, facts.op_ns(ops)),
         forward_share=forward_ns / (forward_ns + backward_ns) if forward_ns and backward_ns else 1 / 3,
         latency_ns=min(flow.shortest_ns for flow in flows),
     )

@@ -60,7 +60,7 @@ def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
     real_ns = report.real_step_ms * NS_PER_MS
     scale = _scale(unedited_ns, real_ns if report.profiler_is_noticeable else facts.step_ns, gains_ns)
     judged = [
-        _Judged(rule, proposal, max(0.0, proposal.simulated_gain_ns or scale * gain_ns))
+        _Judged(rule, proposal, max(0.0, _simulated_share(facts, proposal) * real_ns or scale * gain_ns))
         for (rule, proposal), gain_ns in zip(proposed, gains_ns, strict=True)
     ]
     covered = {rule for found in judged if found.is_worthwhile(real_ns) for rule in found.proposal.covers}
@@ -72,7 +72,7 @@ def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
     if top:
         together_ns = _look_behind(facts, top, judged, replayer)
         left_ns = real_ns - scale * (unedited_ns - together_ns)
-        left_ns *= math.prod(1 - (found.proposal.simulated_gain_ns or 0.0) / facts.step_ns for found in top)
+        left_ns *= math.prod(1 - _simulated_share(facts, found.proposal) for found in top)
         gain_ns = min(max(real_ns - left_ns, top[0].gain_ns), 0.999 * real_ns)
         combined = Combined(len(top), gain_ns / NS_PER_MS, _mfu_after(report, real_ns, gain_ns))
     listed = [found for found in judged if found.is_worthwhile(real_ns) or found.later_gain_ns]
@@ -81,6 +81,11 @@ def advise(facts: Facts, report: Report, replayer: Replayer) -> Advice:
     listed.sort(key=lambda found: (-found.gain_ns, -(found.later_gain_ns or 0.0)))
     findings = [_finding(found, facts, report, real_ns) for found in listed]
     return Advice(findings, combined, replayer.error, notes + _replay_notes(facts, replayer.error))
+
+
+def _simulated_share(facts: Facts, proposal: Proposal) -> float:
+    """The simulator works with profiled times, so its gain holds as a share of the step."""
+    return (proposal.simulated_gain_ns or 0.0) / facts.step_ns
 
 
 def _granted(facts: Facts, proposal: Proposal) -> Edit:
