@@ -3,19 +3,23 @@
     python benchmarks/advice.py [--device cuda] [--rounds 3] [--only NAME ...]
 
 Each round runs every fault once, so that a slow spell of the machine spreads over all of them. The real
-gain is the change in the median step, as the example itself times it.
+gain is the change in the median step, as the example itself times it, between two unprofiled jobs that
+take turns. It needs torch and psutil.
 """
 
 import argparse
 import json
 import os
 import re
+import signal
 import statistics
-import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 import mfu_audit
 
@@ -39,6 +43,8 @@ class Fault:
 
 WORKERS = r"num_workers=(\d+)"
 DDP = "--parallel ddp"
+# Where the gain is a difference between two ranks' compute, a shared machine's noise would drown it.
+SLEEPING = "--width 32 --seq-len 16 --sleep-ms 2"
 FAULTS = [
     Fault(
         "loader sleeps",
@@ -55,15 +61,15 @@ FAULTS = [
         WORKERS,
         "--slow-loader-by work",
     ),
-    Fault("rank sleeps", "slow-rank", "--slow-rank-ms 80", job=DDP, ranks=2),
-    Fault("rank computes", "slow-rank", "--slow-rank-ms 80 --slow-rank-by work", job=DDP, ranks=2),
+    Fault("rank sleeps", "slow-rank", "--slow-rank-ms 80", job=DDP, cpu_model=SLEEPING, ranks=2),
+    Fault("rank computes", "slow-rank", "--slow-rank-ms 200 --slow-rank-by work", job=DDP, ranks=2),
     Fault("garbage collection", "gc-pause", "--gc-every 1"),
     Fault(
         "full checkpointing",
         "full-recompute",
         "--checkpointing reentrant",
         "--checkpointing selective",
-        cpu_model="--layers 2 --width 768 --seq-len 64 --batch 8",
+        cpu_model="--layers 2 --width 768 --seq-len 64 --batch 2",
     ),
     Fault(
         "unfused attention",
@@ -102,7 +108,7 @@ FAULTS = [
         "--microbatches {}",
         r"into (\d+) micro",
         "--parallel pp --schedule gpipe --batch 8",
-        "--layers 4",
+        SLEEPING,
         ranks=2,
     ),
     Fault(
@@ -111,7 +117,7 @@ FAULTS = [
         "--layers 2 --heavy-last-stage 4",
         "--layers 6",
         job="--parallel pp --batch 8 --microbatches 8",
-        cpu_model="",
+        cpu_model=SLEEPING,
         ranks=2,
     ),
     Fault("fp32", "fp32-matmul", "--dtype fp32", cpu_model=None),
@@ -121,37 +127,64 @@ FAULTS = [
 ]
 
 
-def run(fault: Fault, flags: str, device: str, record_to: Path | None = None) -> float:
-    """The job's median step in ms."""
-    model = CUDA_MODEL if device == "cuda" else fault.cpu_model
-    command = [sys.executable]
-    if fault.ranks > 1:
-        command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        command += ["--nproc-per-node", str(fault.ranks)]
-    command += [str(EXAMPLE), *f"--device {device} --steps 24 {model} {fault.job} {flags}".split()]
-    if record_to:
-        command = [
-            sys.executable,
-            "-m",
-            "mfu_audit",
-            "profile",
-            "--out",
-            str(record_to),
-            "--steps",
-            "5",
-            "--",
-            *command,
-        ]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.rpartition("RESULT ")[2].splitlines()[0])["step_ms"]
+class Job:
+    def __init__(self, fault: Fault, flags: str, device: str, steps: int, *wrapper: str) -> None:
+        model = CUDA_MODEL if device == "cuda" else fault.cpu_model
+        torchrun = (
+            f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {fault.ranks}"
+        )
+        options = f"--device {device} --steps {steps} {model} {fault.job} {flags}"
+        command = [*wrapper, sys.executable, *torchrun.split() * (fault.ranks > 1), EXAMPLE, *options.split()]
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - `step_ms` closes it
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        self.process = psutil.Popen(command, stdout=self.log, stderr=self.log, env=env)
+
+    def signal(self, number: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for member in [self.process, *self.process.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    member.send_signal(number)
+
+    def step_ms(self) -> float:
+        """The median, once the job has ended."""
+        self.process.wait()
+        with self.log:
+            self.log.seek(0)
+            output = self.log.read()
+        if not (result := re.search(r"RESULT (.*)", output)):
+            sys.exit(f"{self.process.args} failed:\n{output[-3000:]}")
+        return json.loads(result[1])["step_ms"]
+
+
+def take_turns(jobs: list[Job], turn_s: float) -> list[float]:
+    """One job runs at a time, so that a slow spell reaches all. The median passes over the cut steps."""
+    try:
+        while running := [job for job in jobs if job.process.poll() is None]:
+            for job in running:
+                for other in running:
+                    other.signal(signal.SIGCONT if other is job else signal.SIGSTOP)
+                with suppress(psutil.TimeoutExpired):
+                    job.process.wait(turn_s)
+    finally:
+        for job in jobs:
+            job.signal(signal.SIGCONT)
+    return [job.step_ms() for job in jobs]
 
 
 def trial(fault: Fault, device: str) -> float | None:
     """The predicted gain's error, or None if the planted fault is not the first finding."""
     with tempfile.TemporaryDirectory() as folder:
-        before_ms = run(fault, fault.planted, device, Path(folder))
+        profile = (
+            sys.executable,
+            "-m",
+            "mfu_audit",
+            "profile",
+            f"--out={folder}",
+            "--skip=10",
+            "--steps=5",
+            "--",
+        )
+        step_ms = Job(fault, fault.planted, device, 17, *profile).step_ms()
         findings = mfu_audit.analyze(folder).to_dict()["findings"]
     if not findings or findings[0]["rule"] != fault.rule:
         print(
@@ -159,8 +192,9 @@ def trial(fault: Fault, device: str) -> float | None:
         )
         return None
     value = re.search(fault.value, findings[0]["fix"]).group(1) if fault.value else ""
-    real_ms = before_ms - run(fault, fault.fixed.format(value), device)
-    predicted_ms = findings[0]["gain_ms"]
+    jobs = [Job(fault, flags, device, 26) for flags in (fault.planted, fault.fixed.format(value))]
+    before_ms, after_ms = take_turns(jobs, turn_s=6 * step_ms / 1000)
+    predicted_ms, real_ms = findings[0]["gain_ms"], before_ms - after_ms
     error = abs(predicted_ms - real_ms) / abs(real_ms)
     print(
         f"{fault.name:<26}{fault.rule:<24}{before_ms:8.1f}{predicted_ms:11.1f}{real_ms:8.1f}{error:8.0%}",

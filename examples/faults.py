@@ -1,6 +1,8 @@
 """Synthetic data, and the faults that train_gpt.py can plant."""
 
+import functools
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -27,6 +29,25 @@ class RandomTokens(Dataset):
         generator = torch.Generator().manual_seed(self.seed * self.size + index)
         tokens = torch.randint(self.vocab, (self.seq_len + 1,), generator=generator)
         return tokens[:-1], tokens[1:]
+
+
+def sleep_as_compute(x: Tensor, sleep_s: float) -> Tensor:
+    """A CPU operator that other work on the machine cannot slow. Its backward takes twice as long."""
+    return _sleep_op()(x, sleep_s)
+
+
+@functools.cache
+def _sleep_op() -> Callable[[Tensor, float], Tensor]:
+    @torch.library.custom_op("example::sleep", mutates_args=())
+    def sleep(x: Tensor, sleep_s: float) -> Tensor:
+        time.sleep(sleep_s)
+        return x.clone()
+
+    sleep.register_autograd(
+        lambda ctx, gradient: (sleep(gradient, 2 * ctx.sleep_s), None),
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "sleep_s", inputs[1]),
+    )
+    return sleep
 
 
 class Delay:

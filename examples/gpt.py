@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from faults import sleep_as_compute
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -23,6 +24,7 @@ class GPTConfig:
     freeze: bool = False  # train only low-rank adapters on the query and value projections
     unfused_attention: bool = False
     checkpointing: str = "none"  # or reentrant, non-reentrant, selective
+    sleep_ms: float = 0.0  # for each block and sequence
 
 
 class LoRALinear(nn.Module):
@@ -42,6 +44,7 @@ class Block(nn.Module):
         width = config.width
         self.head_dim = width // config.heads
         self.unfused_attention = config.unfused_attention
+        self.sleep_s = config.sleep_ms / 1000
         self.attention_norm = nn.LayerNorm(width)
         self.query = LoRALinear(width) if config.freeze else nn.Linear(width, width)
         self.key = nn.Linear(width, width)
@@ -52,6 +55,8 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.sleep_s:
+            x = sleep_as_compute(x, self.sleep_s * len(x))
         x = x + self.project(self.attend(self.attention_norm(x)))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 

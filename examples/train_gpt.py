@@ -49,6 +49,12 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("model").add_argument
     for name in ("layers", "width", "heads", "seq_len", "vocab"):
         add(f"--{name.replace('_', '-')}", type=int, default=getattr(GPTConfig, name))
+    add(
+        "--sleep-ms",
+        type=float,
+        default=0,
+        help="sleep as compute, per block and sequence, for steady CPU times",
+    )
 
     add = parser.add_argument_group("faults (also: an odd --vocab, --dtype fp32 on CUDA)").add_argument
     add("--slow-loader-ms", type=float, default=0, help="time that loading one batch takes")
@@ -177,6 +183,7 @@ def main() -> None:
         freeze=args.freeze,
         unfused_attention=args.unfused_attention,
         checkpointing=args.checkpointing,
+        sleep_ms=args.sleep_ms,
     )
     torch.manual_seed(0)
     model = (Pipeline if args.parallel == "pp" else WholeModel)(config, args, device)
@@ -221,6 +228,7 @@ def main() -> None:
     if rank == 0:
         print("RESULT", json.dumps(result), flush=True)
     if dist.is_initialized():
+        dist.barrier()  # a gloo thread that still holds a Python tensor at exit aborts the process
         dist.destroy_process_group()
 
 
