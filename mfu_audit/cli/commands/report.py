@@ -1,5 +1,6 @@
 """mfu-audit report"""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,6 +39,8 @@ def report(
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask cluster instead.")] = None,
 ) -> None:
     """Account for every millisecond of a profiled step, and rank the fixes."""
+    # Before numpy loads: its idle matrix threads spin, and nothing here needs them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from mfu_audit.cli import console
     from mfu_audit.cli.threshold import is_under, parse_threshold
     from mfu_audit.options import Options
