@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from mfu_audit.ledger.calls import Calls
-from mfu_audit.ledger.intervals import Spans, containing, union
+from mfu_audit.ledger.intervals import Spans, containing
 from mfu_audit.ledger.roles import Role
 from mfu_audit.ledger.tree import Tree
 from mfu_audit.model import Ints, Mask
@@ -88,7 +88,7 @@ def _compiled(tree: Tree, calls: Calls, phase: Ints, eager: Mask, step_spans: Sp
     trace = tree.trace
     forward: dict[tuple[int, ...], list[object]] = defaultdict(list)
     backward: dict[tuple[int, ...], list[tuple[int, object]]] = defaultdict(list)
-    steps = containing(union(step_spans), trace.start_ns[calls.events])
+    steps = containing(step_spans, trace.start_ns[calls.events])
     for event, step in zip(calls.events.tolist(), steps.tolist(), strict=True):
         signature = calls.signature[event]
         gemm = calls.costs[signature].gemm
@@ -103,7 +103,8 @@ def _compiled(tree: Tree, calls: Calls, phase: Ints, eager: Mask, step_spans: Sp
                 forward[family].append(gemm)
     for family, members in backward.items():
         surplus = len(members) - 2 * len(forward[family])
-        twins = [event for event, gemm in members if gemm in forward[family]]
+        shapes = set(forward[family])
+        twins = [event for event, gemm in members if gemm in shapes]
         found[twins[: max(0, min(surplus, len(forward[family])))]] = True
     return found
 
