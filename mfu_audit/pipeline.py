@@ -1,8 +1,8 @@
 """From traces to a result."""
 
+import dataclasses
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ def no_progress(items: Iterable[Any], name: str, total: int) -> Iterable[Any]:
     return items
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Result:
     report: Report
     job: Job
@@ -62,7 +62,7 @@ def audit_traces(path: Path, options: Options, progress: Progress = no_progress)
     files, notes = find_traces(path)
     spill = Spill()
     with open_workers(options.jobs, options.scheduler, len(files)) as workers:
-        reduced = workers.map(_reduce, ((file, options.comm_kernels) for file in files))
+        reduced = workers.map(_reduce, ((file, file.absolute(), options.comm_kernels) for file in files))
         summaries, unread = _collect(progress(reduced, "Reading", len(files)), files, spill)
         members, world_size, rank_notes = assign_ranks(summaries)
         selection = select_steps(members, options.step, options.keep_first_step)
@@ -87,13 +87,15 @@ def audit_traces(path: Path, options: Options, progress: Progress = no_progress)
     return Result(replace(ranked, notes=notes), job, spill)
 
 
-def _reduce(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, bytes] | AuditError:
+def _reduce(path: Path, absolute: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, bytes] | AuditError:
+    """A cluster's worker has a working folder of its own. The result names the file as the user did."""
     try:
-        summary, capture = reduce_trace(path, comm_kernels)
+        summary, capture = reduce_trace(absolute, comm_kernels)
     except (NotATraceError, DamagedTraceError) as error:
         # Without its traceback, which would keep the file's bytes alive.
-        return type(error)(str(error))
-    return summary, pickle.dumps(capture, pickle.HIGHEST_PROTOCOL)
+        return type(error)(str(error).removeprefix(str(absolute).removesuffix(str(path))))
+    packed = pickle.dumps(dataclasses.replace(capture, path=path), pickle.HIGHEST_PROTOCOL)
+    return dataclasses.replace(summary, path=path), packed
 
 
 def _tally(packed: bytes, plan: Plan) -> Tally:

@@ -106,7 +106,7 @@ def test_a_cluster_gives_the_same_json_though_a_worker_is_killed(traces, tmp_pat
             wait_until(lambda: len(scheduler.scheduler.workers) == 2)
             # The workers run in another folder, so a relative path must be resolved for them.
             monkeypatch.chdir(traces.parent)
-            path = traces
+            path = traces.relative_to(traces.parent)
             assert json_of(path, killing, scheduler=address) == json_of(path, jobs=1)
             assert (victim.wait(), survivor.poll()) == (-signal.SIGKILL, None)
         finally:
