@@ -166,7 +166,7 @@ def test_a_missing_path_and_an_empty_folder(report, tmp_path):
             b'{"traceEvents": [{"ph": "X", "cat": "blink", "name": "Paint", "ts": 1, "dur": 2}]}',
         ),
         ("no-events.json", b'{"traceEvents": []}'),
-        ("text.json.gz", gzip.compress(b"hello")),
+        ("text.json.gz", gzip.compress(b"hello", mtime=0)),
     ],
 )
 def test_a_file_that_is_no_trace(report, tmp_path, name, content):

@@ -20,5 +20,6 @@ for step in range(14):
         backend._set_default_timeout(TIMEOUT)
     model(torch.ones(4)).sum().backward()
     optimizer.step()
-print("timeout", backend.options._timeout.total_seconds())
+# In one write, or the ranks' lines would mix.
+print(f"timeout {backend.options._timeout.total_seconds()}\n", end="")
 dist.destroy_process_group()
