@@ -24,7 +24,7 @@ def detect(facts: Facts) -> Proposal | None:
     return Proposal(
         title=f"The host stops for the device {times(count, 'time')} a step",
         evidence=f"It waits in {listed}. The device idles for {ms(idle_ns)} after these waits.",
-        fix=f"Keep values on the device: drop {sites[0][0]} from the step, or do it every 50 steps or so."
+        fix=f"Keep values on the device: the longest wait is in {sites[0][0]}. Avoid it, or do it every 50 steps."
         + f" Make the {times(uploads, 'blocking upload')} non_blocking too." * (uploads > 0)
         + ' torch.cuda.set_sync_debug_mode("warn") shows each line.'
         + facts.setting(

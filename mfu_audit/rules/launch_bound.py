@@ -38,10 +38,10 @@ def detect(facts: Facts) -> Proposal | None:
     )
     caused = {rank: facts.detail_ns(Cause.straggler_wait, f"rank {rank}") for rank in facts.ranks}
     late = [rank for rank, waited_ns in caused.items() if facts.matters(waited_ns, 0.05)]
+    names = " and ".join(f"rank {facts.who(rank)}" for rank in late[:4])
     if late:
-        names = " and ".join(f"rank {facts.who(rank)}" for rank in late[:4])
         evidence += (
-            f" The others wait {ms(sum(caused[rank] for rank in late))} for {names}, whose host lags most."
+            f" The others wait {ms(sum(caused[rank] for rank in late))} for {names}, where it is worst."
         )
     if facts.job.unprofiled_step_ms is None:
         evidence += " Part of this is the profiler's own cost."
@@ -53,7 +53,7 @@ def detect(facts: Facts) -> Proposal | None:
         )
     fix += facts.setting(torchtitan="--compile.enable", transformers='torch_compile_mode="reduce-overhead"')
     if late:
-        fix += f" Give rank {late[0]} and its like cores of their own."
+        fix += f" Pin each rank to cores of its own, first {names}."
     if is_scattered and facts.matters(float(np.median(facts.host_ns(Doing.stall))), 0.1):
         fix = (
             f"Check the CPU quota and the cores per rank first: the host also pauses {facts.totals.stalls:.0f} times "
