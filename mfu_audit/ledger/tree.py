@@ -60,7 +60,8 @@ class Tree:
         trace, members = self.trace, self.members
         if not len(members):
             return np.full(len(thread), -1)
-        stride_ns = np.int64(trace.end_ns.max() + 1)
+        # An array, because numpy 1 would narrow a scalar to the threads' 32 bits.
+        stride_ns = trace.end_ns.max(keepdims=True) + 1
         keys = trace.thread[members] * stride_ns + trace.start_ns[members]
         last = np.searchsorted(keys, thread * stride_ns + time_ns, "right") - 1
         event = np.where((last >= 0) & (trace.thread[members[last]] == thread), members[last], -1)
