@@ -39,4 +39,4 @@ def detect(facts: Facts) -> Proposal | None:
     )
 
 
-RULE = Rule("host-sync", Cause.host_overhead, "modelled", detect)
+RULE = Rule("host-sync", Cause.host_overhead, "measured-gpu", detect)

@@ -41,6 +41,12 @@ def test_loaders_without_workers(corpus, name, real_ms):
     assert "dataloader-stall" not in findings_at(corpus / name / "after")
 
 
+def test_host_syncs_that_were_then_removed(corpus):
+    gain_ms = findings_at(corpus / "moe-forward-pair/before")["host-sync"]["gain_ms"]
+    assert gain_ms == approx(33.5 - 28.4, rel=0.15)
+    assert "host-sync" not in findings_at(corpus / "moe-forward-pair/after")
+
+
 def test_a_job_bound_by_its_hosts(corpus):
     found = findings_at(corpus / "megatron-tp8-forward")
     first = next(iter(found.values()))
