@@ -146,7 +146,8 @@ def reduce_trace(path: Path, comm_kernels: tuple[str, ...]) -> tuple[Summary, Ca
     groups = side_groups(side) or trace.groups
     legs = find_legs(tree, activity, is_comm, issuer, messages, groups, rank, world_size)
     work, call = build_work(tree, activity, calls, phase, recomputed, legs)
-    work = relabelled(work, patterns.unfused_attention(tree, work, call) | patterns.repeated_reductions(work))
+    changes = patterns.unfused_attention(tree, work, call) | patterns.bucket_copies(tree, work, activity.site)
+    work = relabelled(work, changes | patterns.repeated_reductions(work))
 
     windows = device_windows(marks, work)
     extent = Spans(marks.host.start_ns[:1], windows.end_ns[-1:])

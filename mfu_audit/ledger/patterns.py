@@ -1,4 +1,4 @@
-"""Work that only its neighbours identify: unfused attention, and gradient reductions made too often."""
+"""Work that only its neighbours identify: unfused attention, DDP's copies, and reductions made too often."""
 
 import re
 
@@ -11,6 +11,8 @@ from mfu_audit.model import Ints
 
 # A gradient reduction that is launched only once the backward pass is over.
 AFTER_BACKWARD = "after backward"
+# A gradient on its way into a bucket or back.
+BUCKET_COPY = "DDP bucket copy"
 
 _BATCHED = ("aten::bmm", "aten::baddbmm")
 _CAUSAL_SOFTMAX = re.compile(r"upper_?triang|causal", re.IGNORECASE)
@@ -59,6 +61,13 @@ def _family(op: Op) -> tuple[int, ...]:
 
 def _rows_of_call(call: Ints, row: int) -> list[int]:
     return [at for at in range(max(0, row - 4), min(len(call), row + 5)) if call[at] == call[row]]
+
+
+def bucket_copies(tree: Tree, work: Work, site: Ints) -> dict[int, Op]:
+    copying = tree.under(tree.named(r"reducer::(mul_out|copy_|copy_bucket_to_grad)$"))[site]
+    rows = np.flatnonzero(copying & work.where([op.kind != kinds.COMMUNICATION for op in work.ops]))
+    renamed = [op._replace(name=BUCKET_COPY) for op in work.ops]
+    return {row: renamed[op] for row, op in zip(rows.tolist(), work.op[rows].tolist(), strict=True)}
 
 
 def repeated_reductions(work: Work) -> dict[int, Op]:

@@ -2,10 +2,12 @@
 
 Fires when: DDP all-reduces in a backward pass after which another forward runs before the optimizer.
 
-The gain assumes: those all-reduces, their launches and the waits for them are gone.
+The gain assumes: those all-reduces, their launches, their copies into and out of the buckets, and what they
+slow the matmuls beside them are gone.
 """
 
 from mfu_audit.ledger.host import Doing
+from mfu_audit.ledger.patterns import BUCKET_COPY
 from mfu_audit.ledger.work import REPEATED
 from mfu_audit.model import Cause
 from mfu_audit.replay.edits import Change
@@ -24,6 +26,10 @@ def detect(facts: Facts) -> Proposal | None:
     )
     moved = f" of {size(total_bytes(flows))}" if total_bytes(flows) else ""
     count = f"{1 + calls / needed:.0f} times a step" if needed else "after every micro-batch"
+    needless = calls / (calls + needed)
+    contended = facts.ops(lambda op: op.is_heavy and facts.alone_ns(op) < facts.op_ns([op]))
+    factors = {op: 1 - needless * (1 - facts.alone_ns(op) / facts.op_ns([op])) for op in contended}
+    factors |= dict.fromkeys(facts.ops(lambda op: op.name == BUCKET_COPY), 1 - needless)
     return Proposal(
         title=f"Gradients are reduced {count}, where once would do",
         evidence=(
@@ -40,7 +46,7 @@ def detect(facts: Facts) -> Proposal | None:
         lost_ns=total_ns(flows),
         edit=(
             Change(
-                ops={flow.op: 0.0 for flow in flows},
+                ops=factors | {flow.op: 0.0 for flow in flows},
                 host={Doing.collective_launch: 1 - calls / sum(flow.calls for flow in facts.flows)},
             ),
         ),

@@ -3,7 +3,7 @@
 Fires when: a softmax runs between two batched matmuls whose shapes chain.
 
 The gain assumes: on a GPU, a fused kernel at 40% of the peak of its dtype, or 2 times the speed where
-shapes or peak are unknown. On a CPU, the matmuls' time stays and a third of the rest.
+shapes or peak are unknown. On a CPU, the matmuls' time stays and a fifth of the rest.
 """
 
 from mfu_audit.ledger.work import UNFUSED_ATTENTION
@@ -13,7 +13,7 @@ from mfu_audit.rules.facts import Facts, ms
 from mfu_audit.rules.rule import Proposal, Rule
 
 _FUSED_EFFICIENCY = 0.4
-_CPU_REST = 1 / 3
+_CPU_REST = 1 / 5
 
 
 def detect(facts: Facts) -> Proposal | None:
@@ -25,7 +25,7 @@ def detect(facts: Facts) -> Proposal | None:
     if not facts.is_gpu:
         fused_ns, assumed = (
             matmul_ns + _CPU_REST * (time_ns - matmul_ns),
-            "the matmuls' time and a third of the rest stay",
+            "the matmuls' time and a fifth of the rest stay",
         )
     elif facts.spec and all(op.cost.flops for op in matmuls):
         at_peak = [

@@ -9,6 +9,7 @@ The gain assumes: fusion removes half of their time and half of their launches.
 import re
 
 from mfu_audit.ledger.host import Doing
+from mfu_audit.ledger.patterns import BUCKET_COPY
 from mfu_audit.ledger.work import UNFUSED_ATTENTION
 from mfu_audit.model import Cause
 from mfu_audit.replay.edits import Change
@@ -25,6 +26,7 @@ def detect(facts: Facts) -> Proposal | None:
             and re.search(r"elementwise_kernel|reduce_kernel|CatArray", op.kernel)
             and op.phase not in ("optimizer", "loader")
             and op.tag != UNFUSED_ATTENTION
+            and op.name != BUCKET_COPY
         )
     )
     time_ns, calls = facts.op_ns(ops), facts.calls(ops)

@@ -3,6 +3,7 @@
 import pytest
 from pytest import approx
 
+from tests.drawing import AUTOGRAD
 from tests.rules.jobs import Step, findings
 
 MB = 1 << 20
@@ -92,6 +93,19 @@ def test_a_reduction_after_every_micro_batch(tmp_path):
     found = findings(tmp_path, *accumulating([True] * 4))["sync-every-microbatch"]
     assert found["gain_ms"] == approx(9, rel=0.01)
     assert "4 times" in found["title"]
+
+
+def test_a_needless_reduction_takes_its_bucket_copy_with_it(tmp_path):
+    def draw(step):
+        for _ in range(4):
+            step.work(5).work(10, backward=True)
+            step.drawing.op(
+                "torch::distributed::reducer::mul_out", step.host + 0.0005, step.host + 0.008, tid=AUTOGRAD
+            )
+            step.kernel(1, backward=True).collective(3, backward=True, elements=12 * MB, **DP)
+        return step
+
+    assert findings(tmp_path, *job(draw))["sync-every-microbatch"]["gain_ms"] == approx(3 * (3 + 1), rel=0.01)
 
 
 def test_a_reduction_after_the_last_micro_batch(tmp_path):
