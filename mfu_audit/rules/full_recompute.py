@@ -4,7 +4,8 @@ Fires when: matmuls or convolutions are recomputed. It is withheld where their o
 the memory that is left.
 
 The gain assumes: selective checkpointing keeps the outputs of matmuls, convolutions and fused attention,
-and recomputes the rest as now.
+and recomputes the rest as now. Its own dispatch through Python is not counted, and takes back some of the
+gain where the host is the limit.
 """
 
 from mfu_audit.ledger.work import UNFUSED_ATTENTION, Op
