@@ -39,7 +39,8 @@ def overview(
 
 for _module in (profile, report, compare, watch, history, plan, doctor):
     _command = getattr(_module, _module.__name__.rpartition(".")[2])
-    app.command(context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(_command)
+    _summary = (_command.__doc__ or "").partition("\n")[0]
+    app.command(short_help=_summary, context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(_command)
 
 
 def main() -> None:
