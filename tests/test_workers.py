@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -223,7 +224,7 @@ def test_help_lists_the_commands_in_order_and_loads_no_heavy_library():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True
     )
-    listed = [line.split()[0] for line in done.stdout.partition("Commands:\n")[2].splitlines()]
+    listed = re.findall(r"^  (\w+)", done.stdout.partition("Commands:\n")[2], re.MULTILINE)
     assert listed == ["profile", "report", "compare", "watch", "history", "plan", "doctor"]
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
