@@ -24,7 +24,7 @@ def detect(facts: Facts) -> Proposal | None:
     by_step = facts.totals.ranks[facts.ranks[int(saving_ns.argmax())]].host_ns[:, Doing.checkpoint]
     return Proposal(
         title=f"Saving a checkpoint stops training for {ms(float(by_step.max()))}",
-        evidence=f"{np.count_nonzero(by_step)} of the {times(len(by_step), 'recorded step')} save. The gain is for "
+        evidence=f"It saves in {np.count_nonzero(by_step)} of {times(len(by_step), 'recorded step')}. The gain is for "
         f"saves as frequent as that, and assumes that {_LEFT:.0%} of the stall stays.",
         fix="Save with torch.distributed.checkpoint.async_save, and no more often than `mfu-audit plan` advises."
         + facts.setting(

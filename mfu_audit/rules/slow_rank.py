@@ -42,7 +42,7 @@ def detect(facts: Facts) -> Proposal | None:
     seen = (
         f"in {np.count_nonzero(late.excess_ns[row])} of {steps} steps"
         if steps > 1
-        else "in the one step recorded"
+        else "in the one step recorded, which may be chance"
     )
     # Where its peers have much of the fault too, that is a finding of its own.
     is_alone = usual_ns[row] < own_ns[row] / 4 or (

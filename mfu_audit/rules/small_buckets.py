@@ -82,7 +82,7 @@ def _fix(facts: Facts, is_fsdp: bool, bucket_mb: int, merged: float) -> str:
     if is_fsdp:
         return f"Shard whole blocks: put {merged:.0f} of today's units in one, of {bucket_mb} MB or more."
     if "ddp" in facts.signs:
-        now = f" (now {facts.side.ddp_bucket_mb:g})" if facts.side.ddp_bucket_mb else ""
+        now = f" (now {round(facts.side.ddp_bucket_mb, 4):g})" if facts.side.ddp_bucket_mb else ""
         fix = f"Pass bucket_cap_mb={bucket_mb}{now} to DistributedDataParallel."
     else:
         fix = f"Reduce gradients in flat buckets of {bucket_mb} MB, as DistributedDataParallel does."
