@@ -1,4 +1,4 @@
-"""The real frameworks with distilgpt2 from the hub: pip install transformers accelerate lightning."""
+"""The real frameworks, two of them with distilgpt2 from the hub. They need the extra `test-slow`."""
 
 import importlib.util
 import re
@@ -57,3 +57,13 @@ def test_lightning_with_ddp(tmp_path):
         assert len(one.spans("DistributedDataParallel.forward", step=4)) == 2
         assert len(one.spans("Optimizer.step#", step=4)) == 1
     assert_reported(tmp_path, ranks=2)
+
+
+@needs("deepspeed")
+def test_zero_under_the_deepspeed_launcher(tmp_path):
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_accelerators", 2]
+    address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+    ranks = record(tmp_path, *launcher, *address, JOBS / "deepspeed_zero.py")
+    assert [(one.side["rank"], one.side["steps"]) for one in ranks] == [(0, [4]), (1, [4])]
+    # Two micro-batches of four forward and seven backward matmuls: the input needs no gradient.
+    assert report(tmp_path / "out")["model_flops_per_rank"] == pytest.approx(2 * 11 * 2 * 64 * 512**2)
