@@ -120,5 +120,5 @@ def _roofs(device: Device, x_range: tuple[float, float]) -> list[Spec]:
     roofs = [roof(f"peak: {peak:.4g} TFLOP/s{memory}", peak, {"color": INK, "width": 2})]
     if (share := device.best_matmul_share) and share < 1:
         dotted = {"color": MUTED, "width": 1.5, "dash": "dot"}
-        roofs.append(roof(f"best known matmul: {share * peak:.3g}", share * peak, dotted))
+        roofs.append(roof(f"best known matmul: {share * peak:.0f}", share * peak, dotted))
     return roofs
