@@ -6,7 +6,7 @@ import pytest
 
 from mfu_audit.errors import AuditError
 from mfu_audit.ledger.config_flops import config_flops, read_config
-from tests.ledger.published_rows import ROWS, gpt
+from tests.ledger.published_rows import QWEN3_30B_A3B, ROWS, gpt
 
 SMALL = {
     "hidden_size": 64,
@@ -16,21 +16,6 @@ SMALL = {
     "vocab_size": 1000,
 }
 LLAMA = {"model_type": "llama", "hidden_act": "silu", "rms_norm_eps": 1e-5, **SMALL}
-QWEN3_30B_A3B = {
-    "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "mlp_only_layers": [],
-    "sliding_window": None,
-    "vocab_size": 151936,
-}
 
 
 def per_token(config, seq_len=128):

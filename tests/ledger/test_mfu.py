@@ -6,25 +6,12 @@ import pytest
 
 from tests.drawing import GEMM, H100, Drawing, detail_ms, note_codes, report_of, shapes
 from tests.ledger.checks import assert_ledger, note
-from tests.ledger.published_rows import ROWS
+from tests.ledger.published_rows import QWEN3_30B_A3B, ROWS
 
 FLASH = "void pytorch_flash::flash_fwd_kernel<Flash_fwd_kernel_traits<64, 128> >(Flash_fwd_params)"
 FP8 = "c10::Float8_e4m3fn"
 # Non-causal attention forward at (1, 12, 64, 64), from pytorch/pytorch issue 134804.
 ATTENTION_FLOPS = 12_582_912
-QWEN3_30B_A3B = {
-    "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "vocab_size": 151936,
-}
 
 
 def attention(causal):
