@@ -53,7 +53,7 @@ def detect(facts: Facts) -> Proposal | None:
     return Proposal(
         title=f"{times(calls, 'unfused elementwise kernel')} take {ms(time_ns)} a step",
         evidence=f"Most goes to {', '.join(f'{name} ({ms(by_name[name])})' for name in most)}. "
-        "The gain assumes that fusion halves it.",
+        "The gain assumes that fusion halves their time and the host's time to launch them.",
         fix=fix,
         price="compile time, and again for each new shape; rounding differs slightly.",
         lost_ns=time_ns,
