@@ -18,6 +18,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import NamedTuple
 
 import psutil
@@ -28,7 +29,8 @@ from mfu_audit.options import Options
 from mfu_audit.pipeline import audit_traces
 
 TIMED = Path(__file__).with_name("timed.py")
-WARM_UP_STEPS, TIMED_STEPS, STEPS_PER_TURN = 5, 48, 9
+# A gain is the difference of two noisy means. With 48 short steps, its standard error was often 10 to 20% of it.
+WARM_UP_STEPS, LEAST_TIMED_STEPS, TIMED_MS = 5, 50, 12_000
 
 
 class Trial(NamedTuple):
@@ -51,10 +53,9 @@ class Job:
         launcher = torchrun.split() if fault.ranks > 1 else []
         options = f"--device {device} --steps {steps} {model} {fault.job} {flags}"
         command = [*wrapper, sys.executable, *launcher, TIMED, fault.script, *options.split()]
-        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - `step_ms` closes it
-        self.process = psutil.Popen(
-            command, stdout=self.log, stderr=self.log, env=os.environ | {"OMP_NUM_THREADS": "1"}
-        )
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        self.process = psutil.Popen(command, stdout=PIPE, stderr=STDOUT, text=True, env=env)
+        self.output = ""
         self.resumed_s: list[float] = []
 
     def signal(self, number: int) -> None:
@@ -63,12 +64,21 @@ class Job:
                 with suppress(psutil.NoSuchProcess):
                     member.send_signal(number)
 
+    def take_turn(self) -> bool:
+        """Lets the job run its next ten steps, and says whether it has more."""
+        self.resumed_s.append(time.time())
+        self.signal(signal.SIGCONT)
+        for line in self.process.stdout:
+            if line == "TURN\n":
+                self.signal(signal.SIGSTOP)
+                return True
+            self.output += line
+        return False
+
     def step_ms(self) -> float:
         """The mean, once the job has ended, without the steps in which it was stopped."""
+        output = self.output + self.process.stdout.read()
         self.process.wait()
-        with self.log:
-            self.log.seek(0)
-            output = self.log.read()
         if not (result := re.search(r"STEPS (.*)", output)):
             sys.exit(f"{self.process.args} failed:\n{output[-3000:]}")
         steps = json.loads(result[1])[WARM_UP_STEPS:]
@@ -79,21 +89,16 @@ class Job:
         )
 
 
-def take_turns(jobs: list[Job], turn_s: float) -> list[float]:
-    """One job runs at a time, so that a slow spell of the machine reaches all of them."""
+def take_turns(jobs: list[Job]) -> list[float]:
+    """One job runs at a time. So all run the same steps at nearly the same time, and share any slow spell."""
+    running = jobs
     try:
-        while len(running := [job for job in jobs if job.process.poll() is None]) > 1:
-            for job in running:
-                for other in running:
-                    if other is not job:
-                        other.signal(signal.SIGSTOP)
-                job.resumed_s.append(time.time())
-                job.signal(signal.SIGCONT)
-                with suppress(psutil.TimeoutExpired):
-                    job.process.wait(turn_s)
+        for job in jobs:
+            job.signal(signal.SIGSTOP)
+        while running := [job for job in running if job.take_turn()]:
+            pass
     finally:
         for job in jobs:
-            job.resumed_s.append(time.time())
             job.signal(signal.SIGCONT)
     return [job.step_ms() for job in jobs]
 
@@ -111,10 +116,8 @@ def run_trial(fault: Fault, device: str) -> Trial:
     fixed = fault.fixed.format(*(action.value for action in actions))
     if actions and actions[0].kind == ActionKind.NO_CHECKPOINTING:
         fixed = fault.fixed_if_off
-    jobs = [Job(fault, flags, device, WARM_UP_STEPS + TIMED_STEPS) for flags in (fault.planted, fixed)]
-    before_ms, after_ms = take_turns(
-        jobs, turn_s=max(0.5, STEPS_PER_TURN * result.report.real_step_ms / 1000)
-    )
+    steps = WARM_UP_STEPS + max(LEAST_TIMED_STEPS, round(TIMED_MS / result.report.real_step_ms))
+    before_ms, after_ms = take_turns([Job(fault, flags, device, steps) for flags in (fault.planted, fixed)])
     trial = Trial(fault, (first.gain_low_ms, first.gain_ms, first.gain_high_ms), before_ms - after_ms)
     figures = "".join(f"{ms:8.1f}" for ms in (before_ms, *trial.predicted_ms, trial.real_ms))
     print(f"{fault.name:<26}{figures}{trial.error:8.0%}", flush=True)
