@@ -1,8 +1,8 @@
 """Does the advice pay what it promised? Plant a fault, record, apply the first finding's fix, measure again.
 
-    python benchmarks/advice.py [--device cuda] [--rounds 3] [--set gpt|vit|unet|text] [--only NAME ...]
+    python benchmarks/advice.py [--device cuda] [--rounds 3] [--set gpt|vit|unet|text|speech] [--only NAME ...]
 
-Some constants were set on the jobs of `gpt` and `vit`, and none on `unet` or `text`. Each round runs
+No constant was set on the jobs of `speech`; some were on the other sets. Each round runs
 every fault once, so that a slow spell of the machine spreads over all of them. The prediction is for the mean
 step, and so is the real gain: it is measured between two unprofiled jobs that take turns. Needs torch and psutil.
 """

@@ -1,7 +1,6 @@
 """Two image classifiers for the advice benchmark: a vision transformer, and a convolutional U-Net.
 
-They share nothing with the example GPT, and all of their work is real compute. Never set a constant of mfu-audit
-on the jobs of the set `unet`.
+They share nothing with the example GPT, and all of their work is real compute.
 """
 
 import argparse
