@@ -57,7 +57,8 @@ def detect(context: RuleContext) -> Proposal | None:
     )
     if not are_small or not time_ns:
         return None
-    link = fit_link(flows) or _link_from_quickest(context, flows, is_sized)
+    fitted = fit_link(flows)
+    link = fitted or _link_from_quickest(context, flows, is_sized)
     if is_sized:
         # DDP always has a small first bucket and at least one more.
         kept = min(1.0, max(2 / buckets, moved / calls / (link.bucket_mb * MB)))
@@ -79,9 +80,10 @@ def detect(context: RuleContext) -> Proposal | None:
         left = Range(*(merged * hidden for merged, hidden in zip(left, overlapped, strict=True)))
         evidence += f" Compute stands still for {ms(exposed_ns(flows))} per step during them."
     is_ddp = Feature.DDP in context.features and not is_fsdp
+    latency = "Their times show a latency of" if fitted else "We estimate a latency of"
     return Proposal(
         title=f"Each step makes {times(calls, 'small collective')} for {'FSDP' if is_fsdp else 'the gradients'}",
-        evidence=f"{evidence} Each has a latency of about {link.latency_ns / 1000:.0f} us, and launching them all "
+        evidence=f"{evidence} {latency} about {link.latency_ns / 1000:,.0f} us each, and launching them all "
         f"takes the host {ms(host_ns)}.",
         fix=_fix(context, is_fsdp, link.bucket_mb, 1 / kept),
         price="larger buffers, and the first message starts later.",
