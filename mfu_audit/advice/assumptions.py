@@ -11,6 +11,9 @@ from mfu_audit.hardware.cost_model import Range
 LOADER_LEFT = Range(0.0, 0.04, 0.15)
 # How many more workers than just enough are advised, since samples differ in cost.
 SPARE_WORKERS = 1.5
+# A worker's CPU time for a batch over the training thread's. It also copies the batch to shared memory, and takes turns
+# on a core. Set on the CPU benchmark's sets `vit` and `unet`.
+WORKER_SLOWDOWN = Range(1.0, 1.15, 1.35)
 # Persistent workers need not start again, but the first batch of an epoch is still not prefetched.
 EPOCH_START_LEFT = Range(0.02, 0.1, 0.3)
 # An asynchronous save still copies the state to host memory.
@@ -38,10 +41,10 @@ FUSED_LAUNCHES_LEFT = Range(0.3, 0.5, 0.9)
 # 2.13 times faster in Aleph Alpha's study of parallel layouts.
 FUSED_ATTENTION_LEFT = Range(0.2, 0.4, 0.8)
 # On a CPU, fused attention took 2.0 to 2.9 times its FLOPs' time at the peak, in the advice benchmark's sets `gpt`
-# and `vit`. Their heads are small, and larger ones come closer to the peak.
-CPU_FUSED_ATTENTION_OVER_PEAK = Range(1.4, 2.3, 3.2)
-# It takes no longer than today's matmuls and this share of the mask and softmax. Set on the set `gpt`.
-CPU_SOFTMAX_LEFT = Range(0.0, 0.2, 0.45)
+# and `vit`, and more with the mask of `text`. Their heads are small, and larger ones come closer to the peak.
+CPU_FUSED_ATTENTION_OVER_PEAK = Range(1.4, 2.3, 3.8)
+# It takes no longer than today's matmuls and this share of the mask and softmax. Set on `gpt` and `text`.
+CPU_SOFTMAX_LEFT = Range(0.0, 0.2, 0.7)
 # Selective checkpointing sends each operator through Python, in forward and again in recomputation. This is
 # the added host time in ns per recomputed call, with the views around it, as measured on a CPU.
 SELECTIVE_DISPATCH_NS = Range(80_000, 160_000, 350_000)
@@ -58,9 +61,10 @@ BEST_MATMUL_SHARE = 0.9
 
 # A pass reads the weights and writes their gradients however short its batch is. That costs as much as this many
 # tokens: about the FLOPs per byte at which a device stops being bound by its memory, and on a GPU a few waves more.
-FIXED_COST_IN_TOKENS = {"gpu": Range(0, 400, 2000), "cpu": Range(0, 30, 120)}
+# The CPU's upper ends here and below were set on the advice benchmark's set `text`.
+FIXED_COST_IN_TOKENS = {"gpu": Range(0, 400, 2000), "cpu": Range(0, 30, 60)}
 # What a kernel, or an operator on a CPU, takes with next to no data.
-EMPTY_CALL_NS = {"gpu": Range(0, 2_000, 5_000), "cpu": Range(0, 5_000, 30_000)}
+EMPTY_CALL_NS = {"gpu": Range(0, 2_000, 5_000), "cpu": Range(0, 5_000, 15_000)}
 # The length that a batch is padded to, over that of its longest row.
 ROUNDED_LENGTH = Range(1.0, 1.05, 1.25)
 # Of the padding that is left by padding to the longest row. Hugging Face's sampler sorts 50 batches at a time.
@@ -96,10 +100,10 @@ REBALANCE_GAIN_WON = Range(0.7, 1.0, 1.05)
 # No call gets shorter than this, however small its micro-batch. The CPU's was set on our first CPU benchmark.
 LEAST_CALL_NS = {"gpu": 3_000, "cpu": 30_000}
 
-# A few recorded steps are a sample, and a machine's speed drifts. That alone may change a gain by this
-# factor. The steps of the public GPU traces differ by a few percent. On a shared CPU, two runs of one job differed
-# by up to 32% in the advice benchmark's set `vit`.
-DRIFT = {"gpu": 1.05, "cpu": 1.25}
+# A machine's speed drifts, and that alone may change a gain by these factors. The steps of the public GPU traces differ
+# by a few percent. On a shared CPU, these are about the 10th and the 90th percentile of the real gain over the best
+# estimate, for the rules that assume no factor, in the advice benchmark's sets `vit`, `unet` and `text`.
+DRIFT = {"gpu": Range(1 / 1.05, 1.0, 1.05), "cpu": Range(1 / 1.2, 1.0, 1.4)}
 # The allocator needs some room beyond the peak that it reports.
 USABLE_MEMORY = 0.95
 # Free memory alone is a finding only if it gains this share of the step. In 125 published pairs of runs, a doubled

@@ -10,7 +10,7 @@ from mfu_audit.advice.frameworks import Setting, how_to_set, is_on, owns_code
 from mfu_audit.advice.room import Room
 from mfu_audit.hardware.cost_model import Range
 from mfu_audit.job.job import Job
-from mfu_audit.ledger.rank_sums import CALLS, CONTENTION_NS, TIME_NS
+from mfu_audit.ledger.rank_sums import CALLS, CONTENTION_NS, SLOWED_NS, TIME_NS
 from mfu_audit.ledger.totals import JobTotals, length_ms
 from mfu_audit.memory.job_memory import JobMemory
 from mfu_audit.model import Cause, Floats, Mask, Place
@@ -29,6 +29,7 @@ class RuleContext:
         self.rating, self.spec = job.rating, job.rating.spec
         self.is_gpu = job.rating.device.kind == "gpu"
         self.side = job.summaries[0].side
+        self.slowed_share = job.real_step.slowed_share if job.real_step else 0.0
         self.flows = totals.traffic.flows()
         self.hosts = {member.rank: member.summary.host_name for member in job.members}
 
@@ -45,6 +46,14 @@ class RuleContext:
 
     def op_ns(self, ops: Iterable[Op]) -> float:
         return self.totals.op_ns(ops)
+
+    def slowed_by_profiler_ns(self, ops: Iterable[Op]) -> float:
+        """On a CPU, the part of their time that the profiler is known to have added. The replay takes it out."""
+        return self.slowed_share * float(sum(self.totals.ops[op][SLOWED_NS] for op in ops))
+
+    def still_slowed_ns(self, ops: Iterable[Op]) -> float:
+        """The rest of the time by which their calls stand out as slowed."""
+        return (1 - self.slowed_share) * float(sum(self.totals.ops[op][SLOWED_NS] for op in ops))
 
     def alone_ns(self, op: Op) -> float:
         """Its time without what concurrent collectives added."""

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mfu_audit.advice.assumptions import DRIFT
 from mfu_audit.advice.context import RuleContext
+from mfu_audit.advice.drift import least_busy_ns, with_drift
 from mfu_audit.advice.rule import Proposal, Rule
 from mfu_audit.hardware.cost_model import Range
-from mfu_audit.model import Cause
 from mfu_audit.rank.host import DISPATCH
 from mfu_audit.replay.edits import Edit, End
 from mfu_audit.replay.replayer import Predicted, ProfilerCost, Replayer, Scenario
@@ -104,7 +103,7 @@ class GainMeter:
     ) -> Range:
         own = {id(trial) for trial in trials}
         gains_ns: dict[End, dict[ProfilerCost, float]] = {end: {} for end in End}
-        most_ns = 0.0
+        most_ns, flops_left = 0.0, math.prod(found.proposal.flops_left for found in [*done, *candidates])
         for trial, without, with_fix in predicted:
             if id(trial) in own:
                 # A gain counts from the real step, so the predicted step is never shorter than the replay's.
@@ -113,40 +112,28 @@ class GainMeter:
                 after_ns = with_fix.step_ns * shrunk * self._left_by_simulated(candidates, trial.end)
                 by_cost, cost = gains_ns[trial.end], trial.without.cost
                 by_cost[cost] = min(by_cost.get(cost, math.inf), max(0.0, before_ns - after_ns))
-                most_ns = max(most_ns, before_ns - self._least_busy_ns(without, with_fix))
+                most_ns = max(
+                    most_ns, before_ns - least_busy_ns(self._context, without, with_fix, flops_left)
+                )
         best_ns = min(gains_ns[End.BEST].values())
         low_ns, high_ns = (
             min([best_ns, *gains_ns[End.LOW].values()]),
             max([best_ns, *gains_ns[End.HIGH].values()]),
         )
-        drift = DRIFT[self._context.rating.device.kind]
-        low_ns = min(_with_drift(low_ns, best_ns, drift, -1), low_ns * max(0.0, 1 - self._replayer.error))
+        by_step_ns = candidates[0].proposal.by_step_ns if len(candidates) == 1 else ()
+        drifted_ns = with_drift(self._context, Range(low_ns, best_ns, high_ns), by_step_ns)
+        low_ns = min(drifted_ns.low, low_ns * max(0.0, 1 - self._replayer.error))
         if low_ns < _SURE * self.real_ns or not any(candidate.proposal.recurs for candidate in candidates):
             low_ns = 0.0
         # Drift may add to a gain only as far as the device has idle time to give.
-        high_ns = max(high_ns, min(_with_drift(high_ns, best_ns, drift, 1), most_ns))
+        high_ns = max(high_ns, min(drifted_ns.high, most_ns))
         ends_ns = low_ns, best_ns, high_ns
         return Range(*(gain_ns if gain_ns >= RESOLUTION * self.real_ns else 0.0 for gain_ns in ends_ns))
-
-    def _least_busy_ns(self, without: Predicted, with_fix: Predicted) -> float:
-        """The compute that is left. On a CPU, the compute that a fix removes drifts too, and may be more."""
-        if self._context.is_gpu:
-            return with_fix.busy_ns
-        more_ns = (DRIFT["cpu"] - 1) * max(0.0, without.busy_ns - with_fix.busy_ns)
-        least_ns = max(with_fix.busy_ns / DRIFT["cpu"], self._context.totals.cause_ns(Cause.useful))
-        return min(with_fix.busy_ns, max(with_fix.busy_ns - more_ns, least_ns))
 
     def _left_by_simulated(self, candidates: Sequence[Candidate], end: End) -> float:
         """The simulator works with profiled times, so its gains hold as shares of the step."""
         gains_ns = [c.proposal.simulated_gain_ns for c in candidates if c.proposal.simulated_gain_ns]
         return math.prod(1 - gain_ns[list(End).index(end)] / self._context.step_ns for gain_ns in gains_ns)
-
-
-def _with_drift(end_ns: float, best_ns: float, drift: float, sign: int) -> float:
-    """Moves an end of a range outwards. Drift is independent of what else makes the range, so they add in squares."""
-    if not end_ns or not best_ns:
-        return end_ns
-    return best_ns * math.exp(sign * math.hypot(math.log(end_ns / best_ns), math.log(drift)))
 
 
 def _joined(candidates: Sequence[Candidate]) -> Edit:

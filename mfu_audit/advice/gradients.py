@@ -84,7 +84,8 @@ def left_after_overlap(context: RuleContext, flows: list[TrafficRow], last_share
 def without_contention(context: RuleContext, flows: list[TrafficRow], removed: float) -> Speedup:
     """Compute gets faster once the share `removed` of these collectives no longer runs beside it.
 
-    A trace shows that only for matmuls that also ran alone. The rest is assumed, and counts at the high end.
+    A GPU's trace shows that only for matmuls that also ran alone. The rest is assumed, and counts at the high end.
+    On a CPU, gloo's threads take the cores from any call of the backward pass, which then stands out as slowed.
     """
     compute = context.ops(lambda op: op.is_compute)
     hidden_ns = removed * (total_ns(flows) - exposed_ns(flows))
@@ -92,4 +93,11 @@ def without_contention(context: RuleContext, flows: list[TrafficRow], removed: f
     seen = {op: 1 - of_all * (1 - context.alone_ns(op) / max(1.0, context.op_ns([op]))) for op in compute}
     slowed_share = min(1.0, hidden_ns / max(1.0, context.op_ns(compute)))
     least = 1 - assumptions.CONTENTION.high * slowed_share
-    return Speedup(ops={op: Range(min(left, least), left, left) for op, left in seen.items()})
+    slowed_ns = {op: context.still_slowed_ns([op]) for op in compute if op.phase == "backward"}
+    won = min(1.0, hidden_ns / max(1.0, sum(slowed_ns.values())))
+    ops = {}
+    for op, left in seen.items():
+        real_ns = context.op_ns([op]) - context.slowed_by_profiler_ns([op])
+        best = min(left, 1 - won * slowed_ns.get(op, 0.0) / max(1.0, real_ns))
+        ops[op] = Range(min(best, least), best, left)
+    return Speedup(ops=ops)

@@ -69,7 +69,7 @@ def find_lateness(context: RuleContext) -> list[Lateness]:
             is_exposed = context.is_gpu and reason == Reason.dispatch
             excess_ns = np.minimum(own_ns - usual_ns, exposed_ns if is_exposed else idle_ns)
         else:
-            own_ns = np.array([rank.compute_ns for rank in ranks], float)
+            own_ns = np.array([rank.compute_ns - context.slowed_share * rank.slowed_ns for rank in ranks])
             usual_ns = peers_median(own_ns, same_work)
             excess_ns = own_ns - usual_ns
         noise = _HOST_NOISE if reason.value else _COMPUTE_NOISE[context.rating.device.kind]

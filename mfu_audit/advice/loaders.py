@@ -38,7 +38,8 @@ def main_loader(context: RuleContext) -> Loader | None:
 
 
 def advise_loader(context: RuleContext, wait_ns: float) -> LoaderAdvice:
-    loader, step_ns = main_loader(context), context.step_ns
+    loader, real = main_loader(context), context.job.real_step
+    step_ns = max(wait_ns, context.step_ns - (real.profiler_ns if real else 0))
     now = 0 if Feature.LOADER_IN_PROCESS in context.features else loader.num_workers if loader else None
     has_workers = bool(now) or (now is None and Feature.LOADER_WORKERS in context.features)
     rest_ns = max(step_ns - wait_ns, _LEAST_REST * step_ns)
@@ -46,6 +47,7 @@ def advise_loader(context: RuleContext, wait_ns: float) -> LoaderAdvice:
     loading_ns = (now or 1) * step_ns if has_workers else wait_ns
     needed, cores = loading_ns / rest_ns, context.side.cpu_count or _USUAL_CORES
     workers = max(2, math.ceil(assumptions.SPARE_WORKERS * needed))
+    cpu_share = None if has_workers else context.side.loader_cpu_share
     cheaper = "more CPU cores, or cheaper loading: decode and tokenize ahead of time"
     if has_workers and now is None:
         evidence, usable = "Its workers do not keep up.", min(workers, _MAX_FOLD)
@@ -66,7 +68,14 @@ def advise_loader(context: RuleContext, wait_ns: float) -> LoaderAdvice:
             evidence = "It has no workers, so it loads in the training process."
         elif now is None:
             fix, actions = f"Load the batches ahead of time, in a DataLoader with num_workers={usable}.", []
-        if needed > cores:
+        if cpu_share is not None:
+            evidence += f" Loading keeps the CPU busy for {cpu_share:.0%} of that time."
+            if (busy := cpu_share * needed) > cores - 1:
+                fix += (
+                    f" The workers would keep {times(busy, 'core')} busy, and the job has {cores} for loading and "
+                    f"training together. To hide all of the loading, it needs {cheaper}."
+                )
+        elif needed > cores:
             fix += (
                 f" To keep up it needs {needed:.0f} busy workers. Unless they wait for storage, that "
                 f"takes {cheaper}."
@@ -74,11 +83,26 @@ def advise_loader(context: RuleContext, wait_ns: float) -> LoaderAdvice:
     if context.ops(is_pageable_upload) and not (loader and loader.pin_memory):
         fix += " Also set pin_memory=True."
         actions.append(Action(ActionKind.PIN_MEMORY))
-    still_waits = [
-        min(1.0, max(0.0, loading_ns / count - rest_ns) / wait_ns) for count in (usable, usable, surely)
-    ]
+    steps_ns = [loading_ns / count for count in (usable, usable, surely)]
+    if cpu_share is not None:
+        steps_ns = _steps_on_shared_cores(
+            context, loading_ns / usable, cpu_share * loading_ns, rest_ns, cores
+        )
+    still_waits = [min(1.0, max(0.0, after_ns - rest_ns) / wait_ns) for after_ns in steps_ns]
     left = Range(*map(max, assumptions.LOADER_LEFT, still_waits))
     return LoaderAdvice(evidence, fix, left, not has_workers, tuple(actions))
+
+
+def _steps_on_shared_cores(
+    context: RuleContext, worker_ns: float, loading_cpu_ns: float, rest_ns: float, cores: int
+) -> list[float]:
+    """The least, likeliest and longest step that the cores allow, once the workers compete with training for them."""
+    peak = context.side.cpu_peak
+    training_cpu_ns = rest_ns * min(cores, peak.threads or 1) if peak else rest_ns
+    return [
+        max(worker_ns, (training_cpu_ns + slower * loading_cpu_ns) / cores)
+        for slower in assumptions.WORKER_SLOWDOWN
+    ]
 
 
 def is_pageable_upload(op: Op) -> bool:

@@ -42,6 +42,8 @@ class Proposal:
     branch: str = ""
     # False if the trace does not show that the fault recurs. The gain's range then starts at 0.
     recurs: bool = True
+    # The loss in each recorded step, if it differs by chance. The fewer and the less alike, the wider the range.
+    by_step_ns: tuple[float, ...] = ()
     actions: tuple[Action, ...] = ()
     # Empty for all ranks.
     ranks: tuple[int, ...] = ()

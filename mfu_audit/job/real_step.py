@@ -11,9 +11,11 @@ from mfu_audit.job.ranks import RankFile, StepKey
 from mfu_audit.job.selection import Selection
 from mfu_audit.model import NS_PER_MS
 from mfu_audit.rank.host import DISPATCH, HostActivity
+from mfu_audit.rank.step_sums import after_fork_ns
 
-# The most of the compute time that the profiler can account for. On a CPU its records fragment the heap,
-# which slowed operators by up to 85% in our runs; a GPU's kernels run a few percent slower.
+# The most of the compute time that the profiler can account for, besides the calls that stand out as slowed. On a CPU
+# its records fragment the heap, which slowed operators by up to 85% in our runs. A GPU's kernels run a few percent
+# slower.
 MAX_COMPUTE_COST = {"cpu": 0.5, "gpu": 0.1}
 # Most steps of a job have none of these, so the median unprofiled step lacks them.
 _RARE = [
@@ -36,6 +38,9 @@ class RealStep:
     is_given: bool
     # How much the timed steps differ: the distance between their quartiles.
     spread_ns: float
+    timed_ns: tuple[float, ...]
+    # On a CPU, the share of the slowed calls' extra time that is the profiler's; see `rank/slowed_calls.py`.
+    slowed_share: float
 
 
 def find_real_step(members: list[RankFile], selection: Selection, given_ms: float | None) -> RealStep | None:
@@ -47,26 +52,26 @@ def find_real_step(members: list[RankFile], selection: Selection, given_ms: floa
     compute_share = MAX_COMPUTE_COST["gpu" if members[0].summary.is_gpu else "cpu"]
     step_ns = busy_ns = 0.0
     # A step waits for its slowest rank, so each of these is the largest over the ranks.
-    worst_ns: dict[StepKey, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    worst_ns: dict[StepKey, list[float]] = defaultdict(lambda: [0.0] * 5)
     for member, keys, chosen, weight in zip(
         members, selection.keys, selection.chosen, selection.weights, strict=True
     ):
         sums = member.summary.sums
         step_ns += weight * float(sums.dur_ns[chosen].sum())
         busy_ns += weight * float(sums.busy_ns[chosen].sum())
-        for index in chosen.tolist():
+        for index, forked_ns in zip(chosen.tolist(), after_fork_ns(sums.host_ns[chosen]), strict=True):
             host_ns = sums.host_ns[index]
-            can_explain_ns = (
-                host_ns[[*DISPATCH, HostActivity.profiler]].sum() + compute_share * sums.busy_ns[index]
-            )
-            own_ns = host_ns[_RARE].sum(), host_ns[_PAUSES].sum(), can_explain_ns
+            dispatch_ns, slowed_ns = host_ns[[*DISPATCH, HostActivity.profiler]].sum(), sums.slowed_ns[index]
+            can_explain_ns = dispatch_ns + slowed_ns + compute_share * (sums.busy_ns[index] - slowed_ns)
+            rare_ns = host_ns[_RARE].sum() + forked_ns
+            own_ns = rare_ns, host_ns[_PAUSES].sum(), can_explain_ns, dispatch_ns, slowed_ns
             worst_ns[keys[index]] = np.maximum(worst_ns[keys[index]], own_ns).tolist()
     if given_ms and unprofiled_ns < (1 - compute_share) ** 2 * busy_ns:
         raise AuditError(
             f"--step-time {given_ms:g}ms is far shorter than the {busy_ns / NS_PER_MS:.1f} ms that the device computes "
             "in a recorded step; give the time of the same step without the profiler"
         )
-    rare_ns, pauses_ns, can_explain_ns = np.array(list(worst_ns.values())).T
+    rare_ns, pauses_ns, can_explain_ns, dispatch_ns, slowed_ns = np.array(list(worst_ns.values())).T
     excess_ns = step_ns - unprofiled_ns
     paused_ns = rare_ns.mean() + max(0.0, pauses_ns.mean() - np.median(pauses_ns))
     # If the steps differ by far less than the pauses, the unprofiled steps had them too.
@@ -75,5 +80,11 @@ def find_real_step(members: list[RankFile], selection: Selection, given_ms: floa
     profiler_ns = round(np.clip(excess_ns, 0, can_explain_ns.mean()))
     spread_ns = float(np.ptp(np.percentile(timed_ms, [25, 75]))) * NS_PER_MS if timed_ms else 0.0
     return RealStep(
-        unprofiled_ns, profiler_ns, max(0.0, float(excess_ns) - profiler_ns), given_ms is not None, spread_ns
+        unprofiled_ns,
+        profiler_ns,
+        unexplained_ns=max(0.0, float(excess_ns) - profiler_ns),
+        is_given=given_ms is not None,
+        spread_ns=spread_ns,
+        timed_ns=tuple(ms * NS_PER_MS for ms in timed_ms),
+        slowed_share=float(np.clip((profiler_ns - dispatch_ns.mean()) / max(1.0, slowed_ns.mean()), 0, 1)),
     )

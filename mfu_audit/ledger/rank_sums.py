@@ -15,12 +15,13 @@ from mfu_audit.rank import kinds
 from mfu_audit.rank.gloo import UNORDERED
 from mfu_audit.rank.host import HostActivity
 from mfu_audit.rank.rank_trace import RankTrace
+from mfu_audit.rank.slowed_calls import slowed_ns
 from mfu_audit.rank.waits import WaitReason
 from mfu_audit.rank.work import Op, Work
 
 # The columns of a table of Ops. A table of the host's waits has the first two.
 # CHAINED_NS is the time of elementwise calls that have another next to them, so that the two could be fused.
-CALLS, TIME_NS, CONTENTION_NS, CHAINED_NS = range(4)
+CALLS, TIME_NS, CONTENTION_NS, CHAINED_NS, SLOWED_NS = OP_COLUMNS = range(5)
 
 _FUSABLE = ("elementwise", "reduction", "norm", "softmax")
 
@@ -63,7 +64,8 @@ def sum_rank(rank_trace: RankTrace, context: RankContext) -> RankSums:
 
     host_windows = rank_trace.marks.host.take(context.chosen)
     chosen = containing(host_windows, work.launch_ns) >= 0
-    columns = (work.share, work.dur_ns, segments.contention_ns, work.dur_ns * _is_chained(work))
+    chained_ns = work.dur_ns * _is_chained(work)
+    columns = (work.share, work.dur_ns, segments.contention_ns, chained_ns, slowed_ns(rank_trace.marks, work))
     by_op = np.array([np.bincount(work.op[chosen], column[chosen], len(work.ops)) for column in columns]).T
 
     is_exposed = np.array([cause == Cause.exposed_communication for cause, _ in segments.labels])[

@@ -9,7 +9,7 @@ import numpy as np
 from mfu_audit.job.job import Job
 from mfu_audit.job.ranks import StepKey
 from mfu_audit.ledger.breakdown import Breakdown
-from mfu_audit.ledger.rank_sums import TIME_NS, RankSums
+from mfu_audit.ledger.rank_sums import OP_COLUMNS, TIME_NS, RankSums
 from mfu_audit.ledger.segments import CONTENTION
 from mfu_audit.ledger.traffic import Traffic
 from mfu_audit.model import Cause, Floats, Ints, Place
@@ -28,6 +28,7 @@ class RankTotals:
     host_ns: Ints = field(default_factory=lambda: np.zeros((0, len(HostActivity)), np.int64))
     # Without the time that concurrent collectives added.
     compute_ns: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    slowed_ns: Floats = field(default_factory=lambda: np.zeros(0))
     flops: Floats = field(default_factory=lambda: np.zeros(0))
     longest: dict[HostActivity, tuple[int, str]] = field(default_factory=dict)
     places: dict[tuple[Cause, str], Place] = field(default_factory=dict)
@@ -39,7 +40,7 @@ class RankTotals:
 class JobTotals:
     ranks: dict[int, RankTotals] = field(default_factory=lambda: defaultdict(RankTotals))
     details_ns: dict[tuple[Cause, str], float] = field(default_factory=lambda: defaultdict(float))
-    ops: dict[Op, Floats] = field(default_factory=lambda: defaultdict(lambda: np.zeros(4)))
+    ops: dict[Op, Floats] = field(default_factory=lambda: defaultdict(lambda: np.zeros(len(OP_COLUMNS))))
     waits: dict[tuple[WaitReason, str], Floats] = field(
         default_factory=lambda: defaultdict(lambda: np.zeros(2))
     )
@@ -92,6 +93,7 @@ def add_up(job: Job, all_sums: Iterable[RankSums]) -> JobTotals:
         rank.ledger_ns = np.r_[rank.ledger_ns, ledger_ns]
         rank.host_ns = np.r_[rank.host_ns, sums.host_ns[context.chosen]]
         rank.compute_ns = np.r_[rank.compute_ns, sums.busy_ns[context.chosen] - contention_ns]
+        rank.slowed_ns = np.r_[rank.slowed_ns, sums.slowed_ns[context.chosen]]
         rank.flops = np.r_[rank.flops, sums.palm_flops[context.chosen]]
         for host_activity, found in rank_sums.longest.items():
             rank.longest[host_activity] = max(found, rank.longest.get(host_activity, found))

@@ -6,7 +6,8 @@ import numpy as np
 
 from mfu_audit.intervals import Spans, covered_ns, union
 from mfu_audit.model import Floats, Ints, Mask
-from mfu_audit.rank.host import Host, HostActivity
+from mfu_audit.rank.host import DISPATCH, Host, HostActivity
+from mfu_audit.rank.slowed_calls import slowed_ns
 from mfu_audit.rank.steps import StepMarks
 from mfu_audit.rank.work import Work
 
@@ -23,6 +24,8 @@ class StepSums:
     optimizer_launches: Ints
     lost: Ints
     busy_ns: Ints
+    # On a CPU: the part of `busy_ns` by which some calls stand out as slowed.
+    slowed_ns: Floats
     backward_ns: Floats
     # The host's time, with a column for each HostActivity.
     host_ns: Ints
@@ -64,6 +67,7 @@ def sum_steps(marks: StepMarks, windows: Spans, work: Work, host: Host, lost_ns:
         optimizer_launches=total(work.per_row([op.phase == "optimizer" for op in work.ops])).astype(np.int64),
         lost=np.bincount(marks.step_at(lost_ns) + 1, minlength=count + 1)[1:],
         busy_ns=covered_ns(windows, union(work.spans.take(computes))),
+        slowed_ns=total(slowed_ns(marks, work)),
         backward_ns=total(dur_ns * (computes & work.where([op.phase == "backward" for op in work.ops]))),
         host_ns=np.array(
             [covered_ns(marks.host, pieces.take(host.pieces.label == a)) for a in HostActivity]
@@ -82,6 +86,21 @@ def sum_steps(marks: StepMarks, windows: Spans, work: Work, host: Host, lost_ns:
         unrated_recomputed_ns=total(dur_ns * (is_recomputed & ~is_rated)),
         fastest_tflops=fastest[1:],
     )
+
+
+def after_fork_ns(host_ns: Ints) -> Floats:
+    """By step, for a CPU job: how much longer it works in a step that starts a DataLoader's workers than in the others.
+
+    After a fork, the first write to each page of memory faults.
+    """
+    work_ns, forks = (
+        host_ns[:, [*DISPATCH, HostActivity.compute]].sum(axis=1),
+        host_ns[:, HostActivity.epoch_start] > 0,
+    )
+    if forks.all() or not host_ns[:, HostActivity.compute].any():
+        return np.zeros(len(host_ns))
+    excess_ns: Floats = (work_ns - np.median(work_ns[~forks])).clip(0) * forks
+    return excess_ns
 
 
 def is_incomplete(sums: StepSums) -> Mask:

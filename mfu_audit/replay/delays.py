@@ -1,6 +1,6 @@
 """Works out how long each dependency in one trace file's graph takes, under each fix that is simulated."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ class WhatIf(NamedTuple):
     baseline: Mapping[HostActivity, float]
     # Whether device delays that nothing explains stay in. They do for every gain: no fix is credited with them.
     keeps_held: bool = True
+    # The share of the slowed calls' extra time that is taken out, as the profiler's.
+    slowed_share: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -82,19 +84,19 @@ class RankModel:
 
     def delays(self, what_ifs: list[WhatIf]) -> RankDelays:
         graph, durations = self._graph, self._durations
-        known: dict[bytes, tuple[Floats, float]] = {}
-        known_host_ns: dict[bytes, Floats] = {}
+        known: dict[Hashable, tuple[Floats, float]] = {}
+        known_host_ns: dict[Hashable, Floats] = {}
         columns = []
-        for edit, baseline, keeps_held in what_ifs:
+        for edit, baseline, keeps_held, slowed_share in what_ifs:
             table = durations.factors(edit, baseline)
             unblocked = sorted({why for speedup in edit for why in speedup.unblocked})
-            if (key := table.tobytes() + bytes([*unblocked, keeps_held])) not in known:
-                if (host_key := durations.host_key(table)) not in known_host_ns:
-                    known_host_ns[host_key] = durations.host_ns(table)
+            if (key := (table.tobytes(), *unblocked, keeps_held, slowed_share)) not in known:
+                if (host_key := (durations.host_key(table), slowed_share)) not in known_host_ns:
+                    known_host_ns[host_key] = durations.host_ns(table, slowed_share)
                 factor = durations.row_factors(table)
                 held_ns = graph.held_ns if keeps_held else graph.graph_gap_ns
                 delay_ns = _delays(graph, self._nodes, known_host_ns[host_key], factor, held_ns, unblocked)
-                busy_ns = float(self._main_ns @ factor) + durations.host_compute_ns(table)
+                busy_ns = float(self._main_ns @ factor) + durations.host_compute_ns(table, slowed_share)
                 known[key] = delay_ns.astype(np.float32), busy_ns
             columns.append(known[key])
         return RankDelays(np.array([c[0] for c in columns]).T, np.array([c[1] for c in columns]))

@@ -9,6 +9,7 @@ from mfu_audit.job.ranks import StepKey
 from mfu_audit.model import Floats, Ints
 from mfu_audit.rank.host import DISPATCH, HostActivity
 from mfu_audit.rank.rank_trace import RankTrace
+from mfu_audit.rank.slowed_calls import slowed_ns
 from mfu_audit.replay.edits import Edit, End
 
 
@@ -48,7 +49,15 @@ class Durations:
         self._rest_ns = covered_ns(
             Spans(np.minimum(times_ns, pieces.end_ns[self._piece]), pieces.end_ns[self._piece]), windows
         )
-        self._compute_ns = np.bincount(self._piece_cells, self._piece_ns * computing, len(keys) * self._width)
+        # The share of each piece by which it was slowed; a plain 0 for a GPU job.
+        self._slowed: Floats | float = 0.0
+        if computing.any():
+            by_row = slowed_ns(rank_trace.marks, work) / work.dur_ns.clip(1)
+            self._slowed = np.append(by_row, 0.0)[np.where(computing, pieces.source, -1)]
+        self._compute_ns, self._slowed_ns = (
+            np.bincount(self._piece_cells, self._piece_ns * part, len(keys) * self._width)
+            for part in (computing, self._slowed)
+        )
         self._host_columns = np.flatnonzero(np.bincount(column))
 
     def factors(self, edit: Edit, baseline: Mapping[HostActivity, float]) -> Floats:
@@ -83,13 +92,13 @@ class Durations:
         """The same for two tables under which the host takes the same time."""
         return table[:, self._host_columns].tobytes()
 
-    def host_compute_ns(self, table: Floats) -> float:
+    def host_compute_ns(self, table: Floats, slowed_share: float) -> float:
         """On a CPU job, all of the compute; else 0."""
-        return float(table.ravel() @ self._compute_ns)
+        return float(table.ravel() @ (self._compute_ns - slowed_share * self._slowed_ns))
 
-    def host_ns(self, table: Floats) -> Floats:
+    def host_ns(self, table: Floats, slowed_share: float) -> Floats:
         """How long the host has worked, waits left out, at each of `times_ns`."""
-        factor = table.ravel()[self._piece_cells]
+        factor = table.ravel()[self._piece_cells] * (1 - slowed_share * self._slowed)
         done_ns: Floats = (
             np.cumsum(self._piece_ns * factor)[self._piece] - self._rest_ns * factor[self._piece]
         )

@@ -1,6 +1,6 @@
 """Predicts the job's mean step under each of several edits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -74,7 +74,7 @@ class Replayer:
 
     def predict(self, scenarios: Sequence[Scenario]) -> list[Predicted]:
         what_ifs = [
-            WhatIf(tuple(speedup.at(end) for speedup in edit), self._baseline(self._depths[cost]))
+            self._without_profiler(tuple(speedup.at(end) for speedup in edit), self._depths[cost])
             for edit, end, cost in scenarios
         ]
         # Scenarios are often the same: for an edit without ranges, or where the profiler's cost is known.
@@ -99,21 +99,23 @@ class Replayer:
             parts.append([weights @ lap_ns, weights @ np.array([rank.busy_ns for rank in delays])])
         return np.concatenate(parts, axis=1)
 
-    def _baseline(self, depth: float) -> Mapping[HostActivity, float]:
+    def _without_profiler(self, edit: Edit, depth: float) -> WhatIf:
         """A depth up to 1 is the share of dispatch that is taken out; beyond that, compute is cut too.
 
-        A long pause is never the profiler's.
+        A long pause is never the profiler's. On a CPU, what the slowed calls explain is out at every depth.
         """
-        return {
+        baseline = {
             **dict.fromkeys(DISPATCH, max(0.0, 1 - depth)),
             HostActivity.compute: min(1.0, 2 - depth),
             HostActivity.profiler: 0.0,
             HostActivity.warm_up: 0.0,
             HostActivity.between_steps: 0.0,
         }
+        real = self._job.real_step
+        return WhatIf(edit, baseline, slowed_share=real.slowed_share if real else 0.0)
 
     def _profiler_depths(self) -> dict[ProfilerCost, float]:
-        """As depths of `_baseline`."""
+        """As depths of `_without_profiler`."""
         shown, possible = np.median(
             [summary.profiler_shares for summary in self._job.summaries], axis=0
         ).tolist()
@@ -135,7 +137,7 @@ class Replayer:
         depths = [0, 0.15, 0.3, 0.5, _MOST_SHARE]
         if job.real_step:
             depths += [1, 1 + MAX_COMPUTE_COST[kind]]
-        steps_ns = np.minimum.accumulate(self._run([WhatIf((), self._baseline(d)) for d in depths])[0])
+        steps_ns = np.minimum.accumulate(self._run([self._without_profiler((), d) for d in depths])[0])
         # The first depth that reaches the real step, or gets as near as any does.
         at = int(np.argmax(steps_ns <= max(self.real_ns, steps_ns[-1])))
         around = slice(max(0, at - 1), at + 1)

@@ -137,6 +137,8 @@ class SideFile(Struct, frozen=True):
     cpu_count: int | None = None
     ddp_bucket_mb: float | None = None
     loaders: list[Loader] | None = None
+    # The share of the time in a DataLoader without workers in which the CPU was busy.
+    loader_cpu_share: float | None = None
     peak_memory_bytes: int | None = None
     total_memory_bytes: int | None = None
     pipeline: PipelineSettings | None = None

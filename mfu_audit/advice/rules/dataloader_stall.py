@@ -4,8 +4,9 @@ Fires when: waiting for the DataLoader takes 1% of the step. The advised number 
 faster step, with 50% to spare. If most of the wait is for workers that start again in each epoch, the fix is
 `persistent_workers`.
 
-The gain assumes: with enough workers, up to 15% of the wait stays, for handing batches over. At the low end, no
-more workers help than the process has cores.
+The gain assumes: with enough workers, up to 15% of the wait stays, for handing batches over. Where `profile`
+saw that loading keeps the CPU busy, the workers share the cores with training. Where it is unknown, the low end takes
+no more workers to help than the process has cores. On a CPU, persistent workers also end the slow step after each fork.
 """
 
 import numpy as np
@@ -20,9 +21,10 @@ from mfu_audit.advice.rule import Proposal, Rule
 from mfu_audit.advice.units import ms, times
 from mfu_audit.hardware.cost_model import Range
 from mfu_audit.model import Cause, Floats
+from mfu_audit.rank import step_sums
 from mfu_audit.rank.features import Feature
 from mfu_audit.rank.host import HostActivity
-from mfu_audit.replay.edits import Speedup
+from mfu_audit.replay.edits import Edit, Speedup
 
 
 def detect(context: RuleContext) -> Proposal | None:
@@ -95,19 +97,40 @@ def _restarting_workers(context: RuleContext, starting_ns: Floats) -> Proposal |
         else "In the recorded steps, that"
     )
     left = Range(*(1 - share * (1 - part) for part in assumptions.EPOCH_START_LEFT))
+    after_fork, after_fork_ns = _without_forks(context, left)
+    slower = (
+        f" Forking them also slows the operators that follow, by {ms(share * after_fork_ns)} per step."
+        if context.matters(share * after_fork_ns)
+        else ""
+    )
     return Proposal(
         title=f"Training waits {ms(float(by_step_ns.max()))} at each epoch's start for the DataLoader's workers",
         evidence=f"The workers start anew in every epoch. {how_often} is "
-        f"{ms(share * float(starting_ns.mean()))} per step.",
+        f"{ms(share * float(starting_ns.mean()))} per step.{slower}",
         fix=context.fix("Pass persistent_workers=True to the DataLoader.", Setting.PERSISTENT_WORKERS),
         price="the workers keep their memory, and do not see changes made to the dataset between epochs.",
         lost_ns=share * float(starting_ns.mean()),
-        edit=(Speedup(host={HostActivity.epoch_start: left}),),
+        edit=(Speedup(host={HostActivity.epoch_start: left}), *after_fork),
         branch="epoch start",
         recurs=bool(epoch_steps) or context.recurs(by_step_ns),
         actions=(Action(ActionKind.PERSISTENT_WORKERS),),
         place=context.place(Cause.host_overhead, "dataloader"),
     )
+
+
+def _without_forks(context: RuleContext, left: Range) -> tuple[Edit, float]:
+    """The edit that gives steps with a fork the pace of the others, and what the forks cost per step."""
+    edit, costs_ns = [], []
+    for rank in context.ranks:
+        totals = context.totals.ranks[rank]
+        costs_ns.append((excess_ns := step_sums.after_fork_ns(totals.host_ns)).mean())
+        for at in np.flatnonzero(excess_ns):
+            slowed = min(1.0, excess_ns[at] / max(1, totals.host_ns[at, HostActivity.compute]))
+            compute = Range(*(1 - slowed * (1 - part) for part in left))
+            edit.append(
+                Speedup(compute=compute, ranks=frozenset([rank]), steps=frozenset([totals.steps[at]]))
+            )
+    return tuple(edit), float(np.mean(costs_ns))
 
 
 RULE = Rule("dataloader-stall", Cause.host_overhead, detect, in_details(Cause.host_overhead, "dataloader"))

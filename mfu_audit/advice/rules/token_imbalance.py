@@ -74,6 +74,7 @@ def detect(context: RuleContext) -> Proposal | None:
         price=price,
         lost_ns=min(context.totals.cause_ns(Cause.straggler_wait), late_ns) or late_ns,
         edit=edit,
+        by_step_ns=tuple(explained_ns.max(axis=0).tolist()),
         recurs=_recurs(tokens),
         ranks=ranks,
         place=context.place(Cause.straggler_wait),

@@ -3,8 +3,8 @@
 Fires when: a softmax runs between two batched matmuls whose shapes fit together.
 
 The gain assumes: on a GPU, the time that the cost model gives for a fused kernel, or 20% to 80% of today's time
-where shapes or the device are unknown. On a CPU, 1.4 to 3.2 times what its FLOPs take at the peak; with no peak, the
-matmuls' time and up to 45% of the rest.
+where shapes or the device are unknown. On a CPU, 1.4 to 3.8 times what its FLOPs take at the peak; with no peak, the
+matmuls' time and up to 70% of the rest.
 """
 
 import numpy as np
@@ -29,7 +29,7 @@ def detect(context: RuleContext) -> Proposal | None:
         return None
     matmul_ns = context.op_ns(matmuls)
     if not context.is_gpu:
-        left = _left_on_a_cpu(context, matmuls, time_ns)
+        left = _left_on_a_cpu(context, matmuls, ops)
     elif fused_ns := _fused_ns(context, matmuls):
         left = Range(*(min(1.0, end_ns / time_ns) for end_ns in fused_ns))
     else:
@@ -56,8 +56,9 @@ def detect(context: RuleContext) -> Proposal | None:
     )
 
 
-def _left_on_a_cpu(context: RuleContext, matmuls: list[Op], time_ns: float) -> Range:
-    matmul_ns = context.op_ns(matmuls)
+def _left_on_a_cpu(context: RuleContext, matmuls: list[Op], ops: list[Op]) -> Range:
+    matmul_ns = context.op_ns(matmuls) - context.slowed_by_profiler_ns(matmuls)
+    time_ns = context.op_ns(ops) - context.slowed_by_profiler_ns(ops)
     fused_ns = [matmul_ns + share * (time_ns - matmul_ns) for share in assumptions.CPU_SOFTMAX_LEFT]
     flops = sum((op.cost.flops or 0.0) * context.calls([op]) for op in matmuls)
     if flops and context.rating.device.peak_tflops:
@@ -66,11 +67,13 @@ def _left_on_a_cpu(context: RuleContext, matmuls: list[Op], time_ns: float) -> R
             min(most_ns, at_peak_ns * factor)
             for most_ns, factor in zip(fused_ns, assumptions.CPU_FUSED_ATTENTION_OVER_PEAK, strict=True)
         ]
-    # The profiler fragments the heap, which slows the operators that allocate most: these. The replay spreads
-    # that cost over all compute, and only the high end goes along with it.
+    # What is left of the profiler's cost likely lies in the operators that allocate most: these. The replay spreads
+    # it over all compute, and only the high end goes along with that.
+    compute = context.ops(lambda op: op.is_compute)
+    known_ns = context.slowed_by_profiler_ns(compute)
     profiler_ns = context.job.real_step.profiler_ns if context.job.real_step else 0
-    slowed_ns = max(0.0, profiler_ns - context.detail_ns(Cause.host_overhead, "profiler"))
-    replayed_ns = time_ns * (1 - slowed_ns / context.op_ns(context.ops(lambda op: op.is_compute)))
+    slowed_ns = max(0.0, profiler_ns - context.detail_ns(Cause.host_overhead, "profiler") - known_ns)
+    replayed_ns = time_ns * (1 - slowed_ns / (context.op_ns(compute) - known_ns))
     best, most = (
         1 - max(0.0, time_ns - slowed_ns - end_ns) / max(1.0, replayed_ns) for end_ns in fused_ns[1:]
     )

@@ -1,8 +1,11 @@
 """Collects what the side file says about the job: its settings and limits, which a trace does not show."""
 
+import contextlib
 import os
 import resource
 import sys
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,6 +36,8 @@ SCHEDULES = "torch.distributed.pipelining.schedules"
 _seen: dict[str, Any] = {}
 # By the ids of a loader's sampler and dataset, so that the length is taken once and neither is kept alive.
 _batches_per_epoch: dict[tuple[int, int], int | None] = {}
+# For loaders without workers: the seconds in which the training thread computed, and those that passed.
+_loading_s = [0.0, 0.0]
 
 
 def install() -> None:
@@ -48,6 +53,7 @@ def at_start(cuda_device: int | None) -> dict[str, Any]:
     """What is known when a capture starts. This also forgets what the last capture saw."""
     _seen.clear()
     _batches_per_epoch.clear()
+    _loading_s[:] = 0.0, 0.0
     frameworks.forget()
     facts: dict[str, Any] = {
         "torch": str(torch.__version__),
@@ -64,6 +70,7 @@ def at_start(cuda_device: int | None) -> dict[str, Any]:
 def seen() -> dict[str, Any]:
     """The settings of what ran during the capture."""
     facts: dict[str, Any] = {"loaders": [], "framework": None, "built": built.lines_by_class(), **_seen}
+    facts["loader_cpu_share"] = round(min(1.0, _loading_s[0] / _loading_s[1]), 3) if _loading_s[1] else None
     with harmless("read the framework's settings"):
         facts["framework"] = frameworks.in_use()
     return facts
@@ -90,7 +97,7 @@ def _memory_bytes(cuda_device: int | None) -> tuple[int, int]:
     return peak, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def _see_loader(iterator: Any) -> None:
+def _see_loader(iterator: Any) -> contextlib.AbstractContextManager[None] | None:
     key = id(iterator._index_sampler), id(iterator._dataset)
     if key not in _batches_per_epoch:
         _batches_per_epoch[key] = quick_length(iterator._index_sampler)
@@ -105,6 +112,15 @@ def _see_loader(iterator: Any) -> None:
     }
     if loader not in _seen.setdefault("loaders", []):
         _seen["loaders"].append(loader)
+    return None if iterator._num_workers else _timing_cpu()
+
+
+@contextlib.contextmanager
+def _timing_cpu() -> Iterator[None]:
+    cpu_s, start_s = time.thread_time(), time.perf_counter()
+    yield
+    _loading_s[0] += time.thread_time() - cpu_s
+    _loading_s[1] += time.perf_counter() - start_s
 
 
 def _see_ddp(ddp: Any, *_: Any, **__: Any) -> None:
