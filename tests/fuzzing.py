@@ -59,6 +59,7 @@ SIDE_FILE = {
     "collectives": [{"time_ns": 1_000_005_000_000, "group": "0", "seq": 1}],
     "cpu_peak": {"tflops": 0.1, "name": "CPU", "dtype": "fp32", "threads": 1},
     "cpu_count": 8,
+    "loader_cpu_share": 0.5,
     "ddp_bucket_mb": 25.0,
     "loaders": [{"num_workers": 0, "pin_memory": False}],
     "peak_memory_bytes": 10**9,

@@ -90,6 +90,20 @@ def test_labels_span_what_they_name(tmp_path):
     assert one.spans("mfu_audit::gc", step=1)
 
 
+def test_a_loader_that_computes_is_told_from_one_that_waits(tmp_path):
+    def compute(_):
+        until_s = time.thread_time() + 0.02
+        while time.thread_time() < until_s:
+            pass
+
+    shares = []
+    for name, load in {"waits": lambda _: time.sleep(0.1), "computes": compute}.items():
+        batches = iter(torch.utils.data.DataLoader(range(4), collate_fn=load))
+        [one] = record(tmp_path / name, 4, lambda _, batches=batches: next(batches), skip=2)
+        shares.append(one.side["loader_cpu_share"])
+    assert 0 <= 3 * shares[0] < shares[1] <= 1
+
+
 def test_batches_are_the_loaders_own(tmp_path):
     with profile(tmp_path, skip=0) as recorder:
         assert list(recorder.batches(iter([1, None, 3]))) == [1, None, 3]

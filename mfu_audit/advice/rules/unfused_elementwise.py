@@ -73,9 +73,11 @@ def detect(context: RuleContext) -> Proposal | None:
         / max(1.0, context.job.mean(lambda s: s.launches)),
     )
     host_left = Range(*(1 - launches * (1 - share) for share in assumptions.FUSED_LAUNCHES_LEFT))
+    launching_ns = launches * float(context.host_ns(HostActivity.python, HostActivity.launch).mean())
     return Proposal(
         title=f"{times(calls, 'unfused elementwise kernel')} take {ms(time_ns)} per step",
-        evidence=f"Most of that goes to {listing(most)}.",
+        evidence=f"Most of that goes to {listing(most)}. Fusing them also saves launches, which take the host about "
+        f"{ms(launching_ns)} with the profiler on, so the gain can be more than their time.",
         fix=fix,
         price="compiling takes time, and again for each new shape. Rounding differs slightly.",
         lost_ns=time_ns,

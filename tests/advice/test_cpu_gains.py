@@ -1,0 +1,128 @@
+"""What distorts a capture on a CPU, and how wide a range is. Each gain is worked out by hand."""
+
+import math
+
+import pytest
+from pytest import approx
+
+from tests.advice.jobs import BACKWARD, Step, findings
+from tests.drawing import Drawing, report_of, shapes
+
+LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
+WORKERS = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
+
+
+def matmul(drawing, start, ms, rows=1000):
+    drawing.op("aten::mm", start, start + ms, args=shapes([rows, 100], [100, 100], dtype="float"))
+    return start + ms
+
+
+def with_unfused_adam(drawing, number, start, matmuls_ms, sqrt_ms, rows=1000):
+    at = start
+    for ms in matmuls_ms:
+        at = matmul(drawing, at, ms, rows)
+    drawing.label("Optimizer.step#Adam.step", at, at + sqrt_ms).op("aten::sqrt", at, at + sqrt_ms)
+    drawing.step(number, start, at + sqrt_ms)
+    return at + sqrt_ms
+
+
+def test_the_profilers_cost_comes_out_of_the_call_that_it_slowed(tmp_path):
+    """One of four equal matmuls takes 110 ms in place of 10. The optimizer's 40 ms are real, and a quarter stays."""
+    with_unfused_adam(drawing := Drawing(device=None), 1, 0, [10, 110, 10, 10], 40)
+    found = findings(tmp_path, drawing, side={"unprofiled_step_ms": [80]})
+    assert found["unfused-optimizer"]["gain_ms"] == approx(30, rel=0.05)
+    assert report_of(tmp_path, drawing)["profiler_ms"] == approx(100)
+
+
+@pytest.mark.parametrize(("real_step_ms", "sqrt_ms"), [(80, 40), (90, 50)])
+def test_a_call_without_a_shape_is_compared_with_itself_in_other_steps(tmp_path, real_step_ms, sqrt_ms):
+    """It takes 40 ms, but 70 in one step of three. The real step says whether it does that unprofiled too."""
+    drawing, at = Drawing(device=None), 0
+    for number, ms in enumerate([40, 70, 40], 1):
+        at = with_unfused_adam(drawing, number, at, [40], ms)
+    found = findings(tmp_path, drawing, side={"unprofiled_step_ms": [real_step_ms], "steps": [1, 2, 3]})
+    assert found["unfused-optimizer"]["gain_ms"] == approx(0.75 * sqrt_ms, rel=0.05)
+
+
+def test_a_step_with_more_work_has_no_slowed_calls(tmp_path):
+    """Nothing stands out, so the profiler's tenth comes out of everything alike."""
+    drawing = Drawing(device=None)
+    at = with_unfused_adam(drawing, 1, 0, [50], 20)
+    with_unfused_adam(drawing, 2, at, [70], 60, rows=1400)
+    found = findings(tmp_path, drawing, side={"unprofiled_step_ms": [90], "steps": [1, 2]})
+    assert found["unfused-optimizer"]["gain_ms"] == approx(0.75 * 0.9 * 40, rel=0.01)
+
+
+def test_persistent_workers_also_end_the_slow_step_after_a_fork(tmp_path):
+    """Every third step waits 30 ms, and then computes for 50 in place of 20. A tenth of both stays."""
+    drawing, start = Drawing(device=None), 0
+    for number, (wait_ms, compute_ms) in enumerate([(0.01, 20), (30, 50), (0.01, 20)] * 2, 1):
+        drawing.label(WORKERS, start, start + wait_ms)
+        if wait_ms == 30:
+            drawing.op("mfu_audit::dataloader epoch start", start, start + wait_ms)
+        end = matmul(drawing, start + wait_ms, compute_ms)
+        drawing.step(number, start, end)
+        start = end
+    loader = {"num_workers": 1, "persistent_workers": False, "batches_per_epoch": 3}
+    side = {"unprofiled_step_ms": [20, 80, 20, 20], "steps": [1, 2, 3, 4, 5, 6], "loaders": [loader]}
+    found = findings(tmp_path, drawing, side=side)["dataloader-stall"]
+    assert found["gain_ms"] == approx(0.9 * 60 / 3, rel=0.01)
+    assert "slows the operators that follow, by 10.0 ms" in found["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("cpu_share", "cores", "gain_ms"),
+    [(0.0, 4, 0.96 * 60), (1.0, 32, 0.96 * 60), (1.0, 2, 80 - (20 + 1.15 * 60) / 2)],
+)
+def test_workers_that_compute_share_the_cores_with_training(tmp_path, cpu_share, cores, gain_ms):
+    side = {"loader_cpu_share": cpu_share, "cpu_count": cores}
+    found = findings(tmp_path, Step().pause(60, LOADER).work(20).end(), side=side)["dataloader-stall"]
+    assert found["gain_ms"] == approx(gain_ms, rel=0.01)
+    assert ("more CPU cores" in found["fix"]) == (cores == 2)
+
+
+def test_gloo_slows_any_call_beside_it(tmp_path):
+    """Twenty tiny all-reduces run beside calls that take 5 ms in place of 1, also without the profiler."""
+    drawing, at = Drawing(0, 2, device=None), 0.0
+    for number, ms in enumerate([1, 5, 5, 5], 1):
+        start = at
+        for _ in range(20):
+            drawing.op(BACKWARD, at, at + ms + 0.02, args={"Sequence number": 1, "Fwd thread id": 1})
+            message = shapes([100], dtype="float")
+            drawing.op("c10d::allreduce_", at, at + 0.01, args=message)
+            drawing.label("gloo:all_reduce", at + 0.005, at + ms, tid=200, args=message)
+            drawing.op("aten::gelu_backward", at + 0.01, at + 0.01 + ms)
+            at += ms + 0.02
+        drawing.step(number, start, at)
+    side = {"unprofiled_step_ms": [100.4], "steps": [2, 3, 4]}
+    found = findings(tmp_path, drawing, side=side)["small-buckets"]
+    # A call may take a quarter longer than its quickest without standing out.
+    assert found["gain_low_ms"] < 20 and 0.5 * 80 < found["gain_ms"] <= 20 * (5 - 1.25) + 0.4
+
+
+def collecting(folder, timed_ms):
+    drawing = Drawing(device=None)
+    for number, at in enumerate([0, 200], 1):
+        drawing.op("mfu_audit::gc", at, at + 100).op("aten::relu", at + 100, at + 200).step(
+            number, at, at + 200
+        )
+    return findings(folder, drawing, side={"unprofiled_step_ms": timed_ms})["gc-pause"]
+
+
+def test_steady_timed_steps_leave_all_of_the_compute(tmp_path):
+    assert collecting(tmp_path, [200] * 5)["gain_high_ms"] == approx(100)
+
+
+def test_the_compute_that_is_left_is_only_as_much_quicker_as_the_timed_steps_differ(tmp_path):
+    assert collecting(tmp_path / "a", [190, 200, 200, 200, 200])["gain_high_ms"] == approx(105)
+    assert collecting(tmp_path / "b", [100, 200, 200, 200, 200])["gain_high_ms"] == approx(200 - 100 / 1.2)
+
+
+def test_steps_that_differ_by_chance_widen_the_range_and_a_regular_pause_does_not(tmp_path):
+    steady, by_chance, regular = (
+        collecting(tmp_path / str(at), timed_ms)["gain_low_ms"]
+        for at, timed_ms in enumerate([[200] * 5, [140, 170, 200, 230, 260], [200, 200, 200, 390, 390]])
+    )
+    assert steady == regular == approx(100 / 1.2)
+    # Quartiles 60 ms apart are a standard deviation of 22%, and two steps were recorded.
+    assert by_chance == approx(100 / math.exp(math.hypot(math.log(1.2), 1.28 * 0.222 / 2**0.5)), rel=0.001)
