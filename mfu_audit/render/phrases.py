@@ -165,8 +165,8 @@ def outlook(report: Report) -> str:
     net_ms = low_ms - max(0.0, (report.unprofiled_step_ms or 0.0) - report.real_step_ms)
     after = report.mfu_after(net_ms)
     step = f"a step of {ms(report.real_step_ms - net_ms)} ms"
-    # Removing padding removes FLOPs too, so the MFU would not show that gain.
-    cuts_flops = any(finding.rule == "padding" for finding in report.findings[: combined.fixes])
+    # A fix may remove FLOPs too, such as those of padding. The MFU would not show that gain.
+    cuts_flops = (combined.mfu or 0.0) < 0.999 * (report.mfu_after(combined.gain_ms) or 0.0)
     # Much of a plain trace's step may be the profiler's cost, and then the step that is left would mislead.
     is_inflated = not report.unprofiled_step_ms and any(note.code == "profiler-cost" for note in report.notes)
     saved = f"at least {ms(low_ms)} ms less per step"

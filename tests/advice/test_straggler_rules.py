@@ -172,3 +172,42 @@ def test_an_early_rank_whose_waiting_slows_its_matmuls_is_not_the_slow_one(tmp_p
     report = report_of(tmp_path, *drawings)
     assert detail_ms(report, "compute_efficiency", "contention") == approx(9 * 0.3 / 4)
     assert "slow-rank" not in [finding["rule"] for finding in report["findings"]]
+
+
+def with_more_work(late_rank_matmuls):
+    """Four ranks compute for 30 ms. Rank 1 has twice the FLOPs, in this many matmuls."""
+    steps = [Step(rank=rank, world_size=4) for rank in range(4)]
+    for index in range(3):
+        steps = [step.next() for step in steps] if index else steps
+        for rank, step in enumerate(steps):
+            count, size = (late_rank_matmuls, 2 // late_rank_matmuls) if rank == 1 else (1, 1)
+            for _ in range(count):
+                step.matmul(30 * size, m=8192 * size, n=8192, k=131072)
+        until = max(step.device for step in steps) + 1
+        for step in steps:
+            step.collective(1, until=until, elements=1 << 27).optimizer()
+    return [step.end() for step in steps]
+
+
+def test_a_larger_batch_is_shared_out_and_not_dropped(tmp_path):
+    found = findings(tmp_path, *with_more_work(1))["slow-rank"]
+    assert found["gain_ms"] == approx(60 - (60 + 3 * 30) / 4, rel=0.01)
+    assert "same number of tokens" in found["fix"]
+
+
+def test_work_that_only_one_rank_does_takes_its_flops_with_it(tmp_path):
+    report = report_of(tmp_path, *with_more_work(2))
+    [found] = report["findings"]
+    assert found["gain_ms"] == approx(30, rel=0.01)
+    assert "gains 75% as much" in found["fix"]
+    assert report["combined"]["mfu"] == approx(report["mfu"] * 4 / 5 * 62 / 32, rel=0.01)
+
+
+def test_one_slow_step_of_the_same_work_on_a_cpu_promises_nothing(tmp_path):
+    ranks = []
+    for rank, compute_ms in enumerate((40, 60)):
+        drawing = Drawing(rank, 2, device=None).step(1, 0, 62).op("aten::add", 0, compute_ms - 0.01)
+        gloo_all_reduce(drawing, compute_ms, compute_ms, 61)
+        ranks.append(drawing.op("aten::add", 61.01, 62))
+    found = findings(tmp_path, *ranks, side={"unprofiled_step_ms": [62, 62]})["slow-rank"]
+    assert (found["gain_low_ms"], found["gain_ms"]) == (0, approx(20, abs=0.5))

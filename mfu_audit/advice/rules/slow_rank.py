@@ -4,7 +4,8 @@ Fires when: in two steps of three, a rank spends longer than its peers on comput
 allocator or a long pause, and it waits less than they do. In a pipeline, its peers are the ranks of the same
 stage. The finding covers all of its excess, and names the largest cause first.
 
-The gain assumes: that rank takes as long as its peers, and nothing else changes. Slow compute in a pipeline is
+The gain assumes: that rank takes as long as its peers, and nothing else changes. If it has larger batches,
+their excess is shared out among the ranks. Slow compute in a pipeline is
 judged by the pipeline simulator.
 """
 
@@ -33,7 +34,7 @@ _SUPERSEDES = {
 }
 # A cause is named if it is at least this share of the rank's excess.
 _WORTH_NAMING = 0.1
-# More FLOPs than its peers by this factor explain a rank's longer compute.
+# More FLOPs, or more calls, than its peers by this factor explain a rank's longer compute.
 _MORE_WORK = 1.03
 
 
@@ -42,6 +43,15 @@ class _Cause(NamedTuple):
     because: str
     evidence: str
     fix: str
+
+
+class _MoreWork(NamedTuple):
+    # The late rank's FLOPs over those of its peers.
+    flops: float
+    # True if it makes more calls than they do, and False if only larger ones.
+    is_other_work: bool
+    # How many ranks could share the work.
+    ranks: float
 
 
 def detect(context: RuleContext) -> Proposal | None:
@@ -68,14 +78,24 @@ def detect(context: RuleContext) -> Proposal | None:
         for late in causes
         if late.excess_ns[row].mean() >= _WORTH_NAMING * excess_ns[row]
     ]
+    more_work = _more_work(context, row) if any(late.reason == Reason.compute for late in causes) else None
+    # Larger batches cannot be dropped, so each rank takes over a part.
+    stays = len(rows) / more_work.ranks if more_work and not more_work.is_other_work else 0.0
+
+    def left(late: Lateness, index: int) -> float:
+        usual = float(late.usual_ns[index].mean() / late.own_ns[index].mean())
+        return usual + (1 - usual) * stays if late.reason == Reason.compute else usual
+
     edit = tuple(
-        late.speedup(context.ranks[index], float(late.usual_ns[index].mean() / late.own_ns[index].mean()))
+        late.speedup(context.ranks[index], left(late, int(index)))
         for late, late_ns in zip(options, steady_ns, strict=True)
         for index in rows
         if late_ns[index] > 0
     )
     simulated_ns = _in_pipeline_ns(context, main, row) if main.reason == Reason.compute else None
     is_compute = main.reason == Reason.compute
+    # On a shared CPU, the same work often takes a third longer on one rank for one step.
+    may_be_noise = is_compute and not more_work and not context.is_gpu and main.excess_ns.shape[1] == 1
     when = "in each step" if main.excess_ns.shape[1] > 1 else "in the recorded step"
     return Proposal(
         title=f"{_who(context, ranks)} {ms(float(excess_ns[row]))} late {when}, because it {named[0].because}",
@@ -85,8 +105,12 @@ def detect(context: RuleContext) -> Proposal | None:
         lost_ns=sum(context.totals.caused_wait_ns.get(rank, 0.0) for rank in ranks) or float(excess_ns.max()),
         edit=edit if simulated_ns is None else (),
         simulated_gain_ns=None if simulated_ns is None else Range(simulated_ns, simulated_ns, simulated_ns),
+        flops_left=1 / (1 + (more_work.flops - 1) * len(rows) / len(context.ranks))
+        if more_work and more_work.is_other_work and simulated_ns is None
+        else 1.0,
         branch=main.reason.name,
-        recurs=context.recurs(main.excess_ns[row]) or _recurs_in_other_steps(context, main, row),
+        recurs=not may_be_noise
+        and (context.recurs(main.excess_ns[row]) or _recurs_in_other_steps(context, main, row)),
         actions=advise_loader(context, float(main.own_ns[row].mean())).actions
         if main.reason == Reason.dataloader
         else (),
@@ -100,6 +124,29 @@ def detect(context: RuleContext) -> Proposal | None:
             if late.reason in _SUPERSEDES and _is_alone(context, late)[row]
         ),
     )
+
+
+def _over_peers(context: RuleContext, row: int, by_rank: dict[int, float]) -> float | None:
+    rank, stage = context.ranks[row], context.job.stages.stage
+    peers = [by_rank[peer] for peer in context.ranks if stage.get(peer) == stage.get(rank) and peer != rank]
+    return by_rank[rank] / statistics.median(peers) if peers and all(peers) else None
+
+
+def _flops_over_peers(context: RuleContext, row: int) -> float | None:
+    return _over_peers(context, row, {rank: own.flops.mean() for rank, own in context.totals.ranks.items()})
+
+
+def _more_work(context: RuleContext, row: int) -> _MoreWork | None:
+    if (flops := _flops_over_peers(context, row)) is None or flops <= _MORE_WORK:
+        return None
+    job, stage = context.job, context.job.stages.stage
+    calls = {
+        member.rank: float(member.summary.sums.launches[own.chosen].mean())
+        for member, own in zip(job.members, job.rank_contexts, strict=True)
+    }
+    share = statistics.fmean(stage.get(rank) == stage.get(context.ranks[row]) for rank in context.ranks)
+    is_other_work = (_over_peers(context, row, calls) or 1.0) > _MORE_WORK
+    return _MoreWork(float(flops), is_other_work, share * max(job.world_size, len(context.ranks)))
 
 
 def _recurs_in_other_steps(context: RuleContext, late: Lateness, row: int) -> bool:
@@ -186,25 +233,21 @@ def _explain(context: RuleContext, late: Lateness, row: int) -> _Cause:
     if late.reason == Reason.allocator:
         fix = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and check what else holds memory on that GPU."
         return _Cause("allocates GPU memory", f"Allocating takes it {against}", fix)
-    stage = context.job.stages.stage
-    flops = [
-        context.totals.ranks[peer].flops.mean()
-        for peer in context.ranks
-        if stage.get(peer) == stage.get(rank) and peer != rank
-    ]
-    more = (
-        context.totals.ranks[rank].flops.mean() / statistics.median(flops) if flops and all(flops) else None
-    )
-    if more and more > _MORE_WORK:
-        fix = "Even out the work: give every rank the same number of tokens, and share out what only this rank does."
-        return _Cause(
-            "has more to compute", f"It computes for {against} It does {more:.2f} times their FLOPs.", fix
+    if more := _more_work(context, row):
+        evidence = f"It computes for {against} It does {more.flops:.2f} times their FLOPs"
+        if not more.is_other_work:
+            fix = "Even out the work: give every rank the same number of tokens."
+            return _Cause("has more to compute", f"{evidence}, in as many calls.", fix)
+        fix = (
+            f"Look for work that only rank {rank} does, such as sampling or an extra micro-batch, and run it far less "
+            f"often. If it must stay, share it out among the ranks, which gains {1 - 1 / more.ranks:.0%} as much."
         )
+        return _Cause("has more to compute", f"{evidence}, in more calls.", fix)
     fix = (
         f"Look for operators that only rank {rank} runs, and check {host} for throttling and other load with "
         "`mfu-audit doctor`. Replace the host only if that confirms it."
     )
-    same = " Its FLOPs are the same as theirs." if more else ""
+    same = " Its FLOPs are the same as theirs." if _flops_over_peers(context, row) else ""
     return _Cause("computes longer", f"It computes for {against}{same}", fix)
 
 
