@@ -3,7 +3,9 @@
 import statistics
 
 from mfu_audit.advice.context import RuleContext
+from mfu_audit.advice.loaders import main_loader
 from mfu_audit.model import CAUSES, NS_PER_MS, Cause, Note, RankRow, Report, Verdict
+from mfu_audit.rank.host import HostActivity
 
 # Shares of the step above which a loss is large. Tuned public jobs lose under a tenth outside compute, and
 # about half inside it, where norms, softmax and the optimizer take their time.
@@ -12,6 +14,8 @@ _LARGE_LOSS, _LARGE_LOSSES_TOGETHER, _LARGE_COMPUTE_LOSS = 0.2, 0.25, 0.65
 _MUCH_UNRATED = 0.25
 # The findings explain a loss if they may win back this share of it.
 _EXPLAINED = 0.25
+# A step that takes this many times the usual one has stalled. Healthy steps differ by 10 to 30%.
+_STALLED = 1.75
 
 _WHAT_NEXT = {
     Cause.unrated_compute: "Record with record_shapes=True and without CUDA graphs, or give --model-flops.",
@@ -40,12 +44,32 @@ def judge(report: Report, context: RuleContext) -> tuple[Verdict, list[Note]]:
     won_ms = (report.combined.gain_high_ms or 0.0) if report.combined else 0.0
     if cause is not None and won_ms < _EXPLAINED * losses_ms[cause]:
         return "unexplained", [Note("unexplained-loss", _explain(report, context, cause, losses_ms[cause]))]
+    if stall := _unrecorded_stall(context):
+        return "unexplained", [Note("unexplained-loss", stall)]
     if report.findings:
         return "fixable", []
     if report.replay_error is None or not context.is_whole:
         message = "The trace lacks kernels or their launches, so fixes may be missing. Record it again."
         return "unexplained", [Note("unexplained-loss", message)]
     return "healthy", []
+
+
+def _unrecorded_stall(context: RuleContext) -> str | None:
+    """A short capture can fall between two starts of an epoch, which then show only in the timed steps."""
+    loader, timed_ms = main_loader(context), context.side.unprofiled_step_ms
+    restarts = loader and loader.num_workers and not loader.persistent_workers
+    if not restarts or not timed_ms or context.host_ns(HostActivity.epoch_start).any():
+        return None
+    usual_ms = statistics.median(timed_ms)
+    long_ms = [step_ms for step_ms in timed_ms if step_ms > _STALLED * usual_ms]
+    if not long_ms or max(long_ms) * NS_PER_MS < _STALLED * context.step_ns:
+        return None
+    return (
+        f"{len(long_ms)} of the {len(timed_ms)} steps that were timed without the profiler took up to "
+        f"{max(long_ms):.0f} ms, against the usual {usual_ms:.0f} ms, and no such step was recorded. The DataLoader's "
+        "workers start anew in every epoch, which may be the cause: pass persistent_workers=True, or record with "
+        "`profile --steps 10` to see it."
+    )
 
 
 def _real_losses_ms(report: Report) -> dict[Cause, float]:

@@ -187,6 +187,35 @@ def test_workers_that_start_in_every_epoch(tmp_path):
     assert found["gain_ms"] == approx(0.9 * 9, rel=0.01)
 
 
+def test_two_starts_give_the_length_of_an_epoch(tmp_path):
+    """The first is in a step that the report leaves out. One start in three steps is 30 ms per step."""
+    step = Step()
+    for index in range(4):
+        step = step.next() if index else step
+        step.pause(0.1, WORKERS).pause(
+            90 * (index % 3 == 0), "mfu_audit::dataloader epoch start" * (index % 3 == 0)
+        )
+        step.work(20)
+    found = findings(tmp_path, step.end(), side={"steps": [2, 3, 4]})["dataloader-stall"]
+    assert "An epoch has 3 steps" in found["evidence"]
+    assert 0 < found["gain_low_ms"] < found["gain_ms"] == approx(0.9 * 30, rel=0.01)
+
+
+@pytest.mark.parametrize(("is_persistent", "verdict"), [(False, "unexplained"), (True, "healthy")])
+def test_a_stall_that_only_the_timed_steps_show(tmp_path, is_persistent, verdict):
+    drawing = Step().pause(0.1, WORKERS).work(100).end()
+    loader = {"num_workers": 2, "persistent_workers": is_persistent}
+    findings(tmp_path, drawing, side={"loaders": [loader], "unprofiled_step_ms": [100, 100, 300, 100]})
+    report = report_of(tmp_path, drawing)
+    assert report["verdict"] == verdict
+    assert any("persistent_workers=True" in note["message"] for note in report["notes"]) != is_persistent
+
+
+def test_taking_a_finished_batch_from_a_worker_is_no_stall(tmp_path):
+    assert not findings(tmp_path / "quick", Step().pause(2, WORKERS).work(50).end())
+    assert "dataloader-stall" in findings(tmp_path / "slow", Step().pause(6, WORKERS).work(50).end())
+
+
 def uploading(memory):
     step = Step()
     name = f"Memcpy HtoD ({memory} -> Device)"

@@ -1,8 +1,8 @@
 """While the training thread waits for a batch, it gives the device nothing to do.
 
-Fires when: waiting for the DataLoader takes 1% of the step. The advised number of workers keeps up with the
-faster step, with 50% to spare. If most of the wait is for workers that start again in each epoch, the fix is
-`persistent_workers`.
+Fires when: waiting for the DataLoader takes 1% of the step, and with workers some wait lasts 3 ms. The advised
+number of workers keeps up with the faster step, with 50% to spare. If most of the wait is for workers that start again
+in each epoch, the fix is `persistent_workers`.
 
 The gain assumes: with enough workers, up to 15% of the wait stays, for handing batches over. Where `profile`
 saw that loading keeps the CPU busy, the workers share the cores with training. Where it is unknown, the low end takes
@@ -26,6 +26,9 @@ from mfu_audit.rank.features import Feature
 from mfu_audit.rank.host import HostActivity
 from mfu_audit.replay.edits import Edit, Speedup
 
+# Taking a finished batch from a worker lasts 1 to 3 ms, however many workers there are.
+_HANDOVER_NS = 3_000_000
+
 
 def detect(context: RuleContext) -> Proposal | None:
     loading_ns, starting_ns = (
@@ -42,6 +45,11 @@ def detect(context: RuleContext) -> Proposal | None:
 def _slow_loading(context: RuleContext, activities: tuple[HostActivity, ...]) -> Proposal | None:
     loader_ns = context.host_ns(*activities)
     if not context.matters(float(loader_ns.max())):
+        return None
+    has_workers = (
+        Feature.LOADER_WORKERS in context.features and Feature.LOADER_IN_PROCESS not in context.features
+    )
+    if has_workers and context.longest(HostActivity.dataloader)[0] < _HANDOVER_NS:
         return None
     ranks = context.ranks_with_most(loader_ns)
     mean_ns = float(loader_ns[np.isin(context.ranks, ranks)].mean())
@@ -68,16 +76,15 @@ def _slow_loading(context: RuleContext, activities: tuple[HostActivity, ...]) ->
 
 
 def _epoch_steps(context: RuleContext) -> float | None:
-    loader = main_loader(context)
-    return (
-        loader.batches_per_epoch / max(1.0, context.totals.passes)
-        if loader and loader.batches_per_epoch
-        else None
-    )
+    """From the loader's length, or else from two starts in one file, whether or not the report has their steps."""
+    if (loader := main_loader(context)) and loader.batches_per_epoch:
+        return loader.batches_per_epoch / max(1.0, context.totals.passes)
+    starts = np.flatnonzero(context.job.summaries[0].sums.host_ns[:, HostActivity.epoch_start])
+    return float(np.diff(starts).mean()) if len(starts) > 1 else None
 
 
 def _share_in_a_long_run(context: RuleContext) -> float:
-    """A short capture may hold more than its share of the epochs' starts."""
+    """A short capture may hold more than its share of the epochs' starts. It is credited with no more than it holds."""
     starts = np.count_nonzero(by_step_ns := context.host_by_step_ns(HostActivity.epoch_start)) / len(
         by_step_ns
     )
