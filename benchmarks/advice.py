@@ -1,6 +1,6 @@
 """Does the advice pay what it promised? Plant a fault, record, apply the first finding's fix, measure again.
 
-    python benchmarks/advice.py [--device cuda] [--rounds 3] [--set gpt|vit|unet|text|speech] [--only NAME ...]
+    python benchmarks/advice.py [--device cuda] [--rounds 3] [--steps 6] [--set NAME] [--only NAME ...]
 
 No constant was set on the jobs of `speech`; some were on the other sets. Each round runs
 every fault once, so that a slow spell of the machine spreads over all of them. The prediction is for the mean
@@ -103,9 +103,9 @@ def take_turns(jobs: list[Job]) -> list[float]:
     return [job.step_ms() for job in jobs]
 
 
-def run_trial(fault: Fault, device: str) -> Trial:
+def run_trial(fault: Fault, device: str, recorded_steps: int = 6) -> Trial:
     with tempfile.TemporaryDirectory() as folder:
-        profile = f"-m mfu_audit profile --out={folder} --skip=10 --steps=6 --".split()
+        profile = f"-m mfu_audit profile --out={folder} --skip=10 --steps={recorded_steps} --".split()
         Job(fault, fault.planted, device, 30, sys.executable, *profile).step_ms()
         result = audit_traces(Path(folder), Options())
     findings = result.report.findings
@@ -145,6 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=6, help="how many steps `profile` records")
     parser.add_argument("--set", choices=SETS, help="default: all")
     parser.add_argument("--only", nargs="*", help="faults or rules whose name holds one of these words")
     args = parser.parse_args()
@@ -162,7 +163,9 @@ def main() -> None:
                 f"\n{name:<26}"
                 + "".join(f"{head:>8}" for head in ("step ms", "low", "best", "high", "real", "error"))
             )
-            summarize([run_trial(fault, args.device) for _ in range(args.rounds) for fault in faults])
+            summarize(
+                [run_trial(fault, args.device, args.steps) for _ in range(args.rounds) for fault in faults]
+            )
 
 
 if __name__ == "__main__":

@@ -77,6 +77,9 @@ BALANCE_WON = Range(0.5, 0.9, 1.0)
 # The share of a collective's time by which it slows the compute beside it, unless the trace shows more.
 # NCCL holds about a tenth of the SMs; users report matmuls up to twice as slow beside it.
 CONTENTION = Range(0.1, 0.3, 0.6)
+# Of the time by which calls on a CPU stand out as slowed beside collectives, the share that is likely gloo's doing.
+# It was from next to none to all of it in three models with tiny buckets.
+SLOWED_BY_GLOO = 0.5
 # The share of the latency that is saved when small messages merge. A fit to few sizes is rough.
 MERGED_LATENCY_SAVED = Range(0.7, 1.0, 1.15)
 # How many buckets a model of unknown size is taken to need: a few hundred MB of gradients at 25 MB each.
@@ -102,7 +105,8 @@ LEAST_CALL_NS = {"gpu": 3_000, "cpu": 30_000}
 
 # A machine's speed drifts, and that alone may change a gain by these factors. The steps of the public GPU traces differ
 # by a few percent. On a shared CPU, these are about the 10th and the 90th percentile of the real gain over the best
-# estimate, for the rules that assume no factor, in the advice benchmark's sets `vit`, `unet` and `text`.
+# estimate, for the rules that assume no factor, in the advice benchmark's sets `vit`, `unet` and `text`. They gained
+# more than predicted more often than less, since the replay leaves out caches and the allocator.
 DRIFT = {"gpu": Range(1 / 1.05, 1.0, 1.05), "cpu": Range(1 / 1.2, 1.0, 1.4)}
 # The allocator needs some room beyond the peak that it reports.
 USABLE_MEMORY = 0.95

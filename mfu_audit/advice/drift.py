@@ -14,7 +14,7 @@ from mfu_audit.replay.replayer import Predicted
 _FOUR_OF_FIVE, _QUARTILES = 1.28, 1.35
 
 
-def with_drift(context: RuleContext, gain_ns: Range, by_step_ns: tuple[float, ...] = ()) -> Range:
+def with_drift(context: RuleContext, gain_ns: Range, by_step_ns: tuple[float, ...], is_pause: bool) -> Range:
     """Moves both ends outwards. `by_step_ns` is the loss in each recorded step, if it differs by chance.
 
     Drift and sampling are independent of what else makes the range, so their logarithms add in squares.
@@ -31,7 +31,9 @@ def with_drift(context: RuleContext, gain_ns: Range, by_step_ns: tuple[float, ..
         distance = math.hypot(math.log(end_ns / best_ns), math.log(factor), sampling)
         return best_ns * math.exp(math.copysign(distance, factor - 1))
 
-    return Range(moved(gain_ns.low, drift.low), best_ns, moved(gain_ns.high, drift.high))
+    # Ending a pause has no side effects on the compute, so it is as likely to gain less as more.
+    up = 1 / drift.low if is_pause else drift.high
+    return Range(moved(gain_ns.low, drift.low), best_ns, moved(gain_ns.high, up))
 
 
 def _step_deviation(context: RuleContext) -> float:

@@ -121,7 +121,8 @@ class GainMeter:
             max([best_ns, *gains_ns[End.HIGH].values()]),
         )
         by_step_ns = candidates[0].proposal.by_step_ns if len(candidates) == 1 else ()
-        drifted_ns = with_drift(self._context, Range(low_ns, best_ns, high_ns), by_step_ns)
+        is_pause = all(c.proposal.edit and not any(_reach(c.proposal.edit)) for c in candidates)
+        drifted_ns = with_drift(self._context, Range(low_ns, best_ns, high_ns), by_step_ns, is_pause)
         low_ns = min(drifted_ns.low, low_ns * max(0.0, 1 - self._replayer.error))
         if low_ns < _SURE * self.real_ns or not any(candidate.proposal.recurs for candidate in candidates):
             low_ns = 0.0
@@ -140,13 +141,19 @@ def _joined(candidates: Sequence[Candidate]) -> Edit:
     return tuple(speedup for candidate in candidates for speedup in candidate.proposal.edit)
 
 
+def _reach(edit: Edit) -> tuple[bool, bool]:
+    """Whether the edit changes the device's work, and the host's dispatch. If neither, it only ends a pause."""
+    on_device = any(speedup.ops or speedup.compute != 1.0 for speedup in edit)
+    on_dispatch = any(s.unblocked or s.optimizer_host != 1.0 or set(s.host) & set(DISPATCH) for s in edit)
+    return on_device, on_dispatch
+
+
 def _costs(edit: Edit, end: End) -> list[ProfilerCost]:
     """The costs of the profiler under which this end of the edit's gain may lie.
 
     The more of the host's time is the profiler's, the less a faster host gains, and the more a faster device.
     """
-    on_device = any(speedup.ops or speedup.compute != 1.0 for speedup in edit)
-    on_dispatch = any(s.unblocked or s.optimizer_host != 1.0 or set(s.host) & set(DISPATCH) for s in edit)
+    on_device, on_dispatch = _reach(edit)
     if not on_device and not on_dispatch:
         return [_COSTS_FOR_PAUSES[end]]
     sides = (_COSTS_FOR_DEVICE, on_device), (_COSTS_FOR_DISPATCH, on_dispatch)

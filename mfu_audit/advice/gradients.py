@@ -86,6 +86,7 @@ def without_contention(context: RuleContext, flows: list[TrafficRow], removed: f
 
     A GPU's trace shows that only for matmuls that also ran alone. The rest is assumed, and counts at the high end.
     On a CPU, gloo's threads take the cores from any call of the backward pass, which then stands out as slowed.
+    No call gets quicker than the peak allows.
     """
     compute = context.ops(lambda op: op.is_compute)
     hidden_ns = removed * (total_ns(flows) - exposed_ns(flows))
@@ -95,9 +96,11 @@ def without_contention(context: RuleContext, flows: list[TrafficRow], removed: f
     least = 1 - assumptions.CONTENTION.high * slowed_share
     slowed_ns = {op: context.still_slowed_ns([op]) for op in compute if op.phase == "backward"}
     won = min(1.0, hidden_ns / max(1.0, sum(slowed_ns.values())))
-    ops = {}
+    ops, has_peak = {}, bool(context.rating.device.peak_tflops)
     for op, left in seen.items():
         real_ns = context.op_ns([op]) - context.slowed_by_profiler_ns([op])
-        best = min(left, 1 - won * slowed_ns.get(op, 0.0) / max(1.0, real_ns))
-        ops[op] = Range(min(best, least), best, left)
+        slowed = won * slowed_ns.get(op, 0.0) / max(1.0, real_ns)
+        floor = context.ideal_ns(op) / assumptions.BEST_MATMUL_SHARE / max(1.0, real_ns) if has_peak else 0.0
+        ends = min(1 - slowed, least), 1 - assumptions.SLOWED_BY_GLOO * slowed, left
+        ops[op] = Range(*(min(left, max(floor, end)) for end in ends))
     return Speedup(ops=ops)

@@ -43,6 +43,8 @@ class Durations:
         column = pieces.label + len(HostActivity) * (containing(optimizing, pieces.start_ns) >= 0)
         computing = pieces.label == HostActivity.compute
         column[computing] = 2 * len(HostActivity) + work.op[pieces.source[computing]]
+        # On a CPU, gloo's transfers are work of the host too, and the profiler slows them like the rest.
+        self._profiled = np.arange(2 * len(HostActivity), self._width) if computing.any() else self._computes
         self._piece_cells = cell((pieces.start_ns + pieces.end_ns) // 2, column)
         self._piece_ns = covered_ns(Spans(pieces.start_ns, pieces.end_ns), windows).astype(np.float64)
         self._piece = (np.searchsorted(pieces.start_ns, times_ns, "right") - 1).clip(0)
@@ -79,7 +81,7 @@ class Durations:
         for host_activity, factor in {**baseline, HostActivity.blocked: 0.0}.items():
             table[
                 :,
-                self._computes
+                self._profiled
                 if host_activity == HostActivity.compute
                 else [host_activity, len(HostActivity) + host_activity],
             ] *= factor

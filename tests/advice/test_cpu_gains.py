@@ -7,6 +7,7 @@ from pytest import approx
 
 from tests.advice.jobs import BACKWARD, Step, findings
 from tests.drawing import Drawing, report_of, shapes
+from tests.job.test_communication import gloo_all_reduce
 
 LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
 WORKERS = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
@@ -81,10 +82,10 @@ def test_workers_that_compute_share_the_cores_with_training(tmp_path, cpu_share,
     assert ("more CPU cores" in found["fix"]) == (cores == 2)
 
 
-def test_gloo_slows_any_call_beside_it(tmp_path):
-    """Twenty tiny all-reduces run beside calls that take 5 ms in place of 1, also without the profiler."""
+def beside_tiny_all_reduces(folder, quickest_ms):
+    """Twenty calls of 5 ms hide an all-reduce each, also without the profiler."""
     drawing, at = Drawing(0, 2, device=None), 0.0
-    for number, ms in enumerate([1, 5, 5, 5], 1):
+    for number, ms in enumerate([quickest_ms, 5, 5, 5], 1):
         start = at
         for _ in range(20):
             drawing.op(BACKWARD, at, at + ms + 0.02, args={"Sequence number": 1, "Fwd thread id": 1})
@@ -95,9 +96,30 @@ def test_gloo_slows_any_call_beside_it(tmp_path):
             at += ms + 0.02
         drawing.step(number, start, at)
     side = {"unprofiled_step_ms": [100.4], "steps": [2, 3, 4]}
-    found = findings(tmp_path, drawing, side=side)["small-buckets"]
-    # A call may take a quarter longer than its quickest without standing out.
-    assert found["gain_low_ms"] < 20 and 0.5 * 80 < found["gain_ms"] <= 20 * (5 - 1.25) + 0.4
+    return findings(folder, drawing, side=side).get("small-buckets")
+
+
+def test_gloo_slows_any_call_beside_it(tmp_path):
+    """Calls that can run in 1 ms lose 80 ms together. A part of that is likely won, and none surely."""
+    found = beside_tiny_all_reduces(tmp_path / "slowed", quickest_ms=1)
+    assert found["gain_low_ms"] == 0 and 15 < found["gain_ms"] < found["gain_high_ms"] <= 80
+    assert beside_tiny_all_reduces(tmp_path / "steady", quickest_ms=5) is None
+
+
+def test_the_profiler_slows_gloo_like_the_compute(tmp_path):
+    """A step of 200 ms takes 160 without the profiler, so its needless all-reduce of 50 ms takes 40."""
+    drawing = Drawing(0, 2, device=None).step(1, 0, 200)
+    for at in (0, 100):
+        matmul(drawing.label("DistributedDataParallel.forward", at, at + 20), at, 20)
+        drawing.op(BACKWARD, at + 20, at + 49.98, args={"Sequence number": at + 1, "Fwd thread id": 1})
+        matmul(drawing, at + 20.01, 29.96, rows=1500)
+        drawing.op(
+            "autograd::engine::evaluate_function: torch::autograd::AccumulateGrad", at + 49.985, at + 50.005
+        )
+        gloo_all_reduce(drawing, at + 50, at + 50, at + 99.9)
+    drawing.label("Optimizer.step#Adam.step", 199.95, 200).op("aten::_fused_adam_", 199.95, 200)
+    found = findings(tmp_path, drawing, side={"unprofiled_step_ms": [160]})["sync-every-microbatch"]
+    assert found["gain_ms"] == approx(40, rel=0.02)
 
 
 def collecting(folder, timed_ms):

@@ -70,6 +70,9 @@ def detect(context: RuleContext) -> Proposal | None:
     host_ns = share * float(context.host_ns(HostActivity.collective_launch).mean())
     saved = (1 - kept) * calls * link.latency_ns / time_ns
     least, best, most = (1 - saved * won for won in reversed(assumptions.MERGED_LATENCY_SAVED))
+    if not context.is_gpu and (real := context.job.real_step):
+        # gloo's latency is host time, so the profiler may have stretched it as much as the whole step.
+        most = 1 - (1 - most) * (1 - real.profiler_ns / context.step_ns)
     # If the time is all latency, it falls with the number of messages.
     left = Range(
         max(least, min(kept, _LEAST_TRANSFER)), max(best, _LEAST_TRANSFER), max(most, _LEAST_TRANSFER)
