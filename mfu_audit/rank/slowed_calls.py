@@ -23,11 +23,12 @@ def slowed_ns(marks: StepMarks, work: Work) -> Floats:
     of equal FLOPs.
     """
     slowed = np.zeros(len(work.op))
-    step = marks.step_at(work.launch_ns)
-    rows = np.flatnonzero((work.stream == ON_HOST) & (step >= 0))
+    rows = np.flatnonzero(work.stream == ON_HOST)
+    step = marks.step_at(work.launch_ns[rows])
+    rows, step = rows[step >= 0], step[step >= 0]
     if not len(rows):
         return slowed
-    step, op, share, dur_ns = step[rows], work.op[rows], work.share[rows], work.dur_ns[rows]
+    op, share, dur_ns = work.op[rows], work.share[rows], work.dur_ns[rows]
     flops = work.per_row([found.cost.flops or 0.0 for found in work.ops])[rows] * share
     step_kind = np.unique(np.bincount(step, flops).astype(np.float32), return_inverse=True)[1][step]
     _, op_in_step = distinct_rows(step, op)
