@@ -24,6 +24,8 @@ _BETWEEN = {"evaluation": "validation", "checkpoint": "saving a checkpoint", "ot
 _TELLING_MFU = 0.02
 # A smaller gain would be printed as 0.0 points.
 _LEAST_MFU_GAIN = 0.0005
+# Fixes that leave at least this share of the FLOPs count as removing none: the printed MFU would not show it.
+_ALL_FLOPS = 0.999
 # A healthy step's loss above this share looks large in the ledger, so the verdict says why it is normal.
 _STRIKING_LOSS = 0.2
 VERDICTS = {"faster": "Faster", "slower": "Slower", "noise": "No real change", "unknown": "Not proven"}
@@ -166,7 +168,7 @@ def outlook(report: Report) -> str:
     after = report.mfu_after(net_ms)
     step = f"a step of {ms(report.real_step_ms - net_ms)} ms"
     # A fix may remove FLOPs too, such as those of padding. The MFU would not show that gain.
-    cuts_flops = (combined.mfu or 0.0) < 0.999 * (report.mfu_after(combined.gain_ms) or 0.0)
+    cuts_flops = (combined.mfu or 0.0) < _ALL_FLOPS * (report.mfu_after(combined.gain_ms) or 0.0)
     # Much of a plain trace's step may be the profiler's cost, and then the step that is left would mislead.
     is_inflated = not report.unprofiled_step_ms and any(note.code == "profiler-cost" for note in report.notes)
     saved = f"at least {ms(low_ms)} ms less per step"

@@ -39,17 +39,14 @@ def detect(context: RuleContext) -> Proposal | None:
         return _slow_loading(context, (HostActivity.dataloader, HostActivity.epoch_start))
     if starting_ns.max() * _share_in_a_long_run(context) > loading_ns.max():
         return _restarting_workers(context, starting_ns)
+    if context.longest(HostActivity.dataloader)[0] < _HANDOVER_NS:
+        return None
     return _slow_loading(context, (HostActivity.dataloader,))
 
 
 def _slow_loading(context: RuleContext, activities: tuple[HostActivity, ...]) -> Proposal | None:
     loader_ns = context.host_ns(*activities)
     if not context.matters(float(loader_ns.max())):
-        return None
-    has_workers = (
-        Feature.LOADER_WORKERS in context.features and Feature.LOADER_IN_PROCESS not in context.features
-    )
-    if has_workers and context.longest(HostActivity.dataloader)[0] < _HANDOVER_NS:
         return None
     ranks = context.ranks_with_most(loader_ns)
     mean_ns = float(loader_ns[np.isin(context.ranks, ranks)].mean())

@@ -5,8 +5,7 @@ allocator or a long pause, and it waits less than they do. In a pipeline, its pe
 stage. The finding covers all of its excess, and names the largest cause first.
 
 The gain assumes: that rank takes as long as its peers, and nothing else changes. If it has larger batches,
-their excess is shared out among the ranks. Slow compute in a pipeline is
-judged by the pipeline simulator.
+their excess is shared out among the ranks. Slow compute in a pipeline is judged by the pipeline simulator.
 """
 
 import statistics
@@ -73,12 +72,12 @@ def detect(context: RuleContext) -> Proposal | None:
         (excess_ns >= excess_ns.max() / 2) & (steady_ns.argmax(axis=0) == steady_ns[:, row].argmax())
     )
     ranks = tuple(context.ranks[index] for index in rows)
+    more_work = _more_work(context, row) if any(late.reason == Reason.compute for late in causes) else None
     named = [
-        _explain(context, late, row)
+        _explain(context, late, row, more_work)
         for late in causes
         if late.excess_ns[row].mean() >= _WORTH_NAMING * excess_ns[row]
     ]
-    more_work = _more_work(context, row) if any(late.reason == Reason.compute for late in causes) else None
     # Larger batches cannot be dropped, so each rank takes over a part.
     stays = len(rows) / more_work.ranks if more_work and not more_work.is_other_work else 0.0
 
@@ -210,7 +209,7 @@ def _in_pipeline_ns(context: RuleContext, late: Lateness, row: int) -> float | N
     return min(slow_ns - fixed_ns, context.step_ns - float(late.usual_ns[row].mean()))
 
 
-def _explain(context: RuleContext, late: Lateness, row: int) -> _Cause:
+def _explain(context: RuleContext, late: Lateness, row: int, more: _MoreWork | None) -> _Cause:
     rank = context.ranks[row]
     host = context.hosts[rank] or "its host"
     against = f"{ms(late.own_ns[row].mean())} per step, against {ms(late.usual_ns[row].mean())} on its peers."
@@ -233,7 +232,7 @@ def _explain(context: RuleContext, late: Lateness, row: int) -> _Cause:
     if late.reason == Reason.allocator:
         fix = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and check what else holds memory on that GPU."
         return _Cause("allocates GPU memory", f"Allocating takes it {against}", fix)
-    if more := _more_work(context, row):
+    if more:
         evidence = f"It computes for {against} It does {more.flops:.2f} times their FLOPs"
         if not more.is_other_work:
             fix = "Even out the work: give every rank the same number of tokens."
