@@ -76,8 +76,8 @@ def detect(context: RuleContext) -> Proposal | None:
     launching_ns = launches * float(context.host_ns(HostActivity.python, HostActivity.launch).mean())
     return Proposal(
         title=f"{times(calls, 'unfused elementwise kernel')} take {ms(time_ns)} per step",
-        evidence=f"Most of that goes to {listing(most)}. Fusing them also saves launches, which take the host about "
-        f"{ms(launching_ns)} with the profiler on, so the gain can be more than their time.",
+        evidence=f"Most of that goes to {listing(most)}. The gain also counts fewer launches. Launching "
+        f"the kernels that can be fused takes the host about {ms(launching_ns)} with the profiler on.",
         fix=fix,
         price="compiling takes time, and again for each new shape. Rounding differs slightly.",
         lost_ns=time_ns,
